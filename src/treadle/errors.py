@@ -1,5 +1,23 @@
 """The errors that Treadle raises on purpose."""
 
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+EXTRAS = {
+    "audio": ["soundfile", "soxr"],
+    "tensorboard": ["tensorboard"],
+    "ray": ["ray"],
+    "optuna": ["optuna"],
+    "driving": ["highway-env>=1.12"],
+    "hub": ["huggingface-hub"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "mlflow": ["mlflow-skinny"],
+    "wandb": ["wandb"],
+}
+"""As in pyproject.toml."""
+
 
 class UsageError(ValueError):
     """A mistake that the user can mend. The message names the cause."""
@@ -15,3 +33,18 @@ class Diverged(ValueError):
     def __init__(self, message: str, step: int = 0) -> None:
         super().__init__(message)
         self.step = step
+
+
+class MissingExtra(UsageError, ModuleNotFoundError):
+    """An optional dependency is not installed. The message ends with the command that installs it."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Put this around the imports of an extra's packages."""
+    # The line names the packages, since treadle[extra] could fetch someone else's project of that name from an index.
+    line = shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(f"this needs the {extra} extra ({error}). Install it with: {line}") from error

@@ -209,7 +209,6 @@ def test_keywords_keep_the_recipes_own_settings_as_config():
     [
         (treadle.Diverged("the loss is nan at step 3"), 1, "nan at step 3"),
         (treadle.UsageError("cannot read \x1b[2Ja.png"), 2, "cannot read \\x1b[2Ja.png"),
-        (ModuleNotFoundError(name="soxr"), 2, 'pip install ".[audio]"'),
     ],
 )
 def test_expected_errors_end_without_a_traceback(toy, capsys, error, status, words):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle import UsageError
+from treadle.errors import UsageError, needs_extra
 
 SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3", ".aif", ".aiff")
 MU = 255
@@ -42,15 +42,17 @@ def read(path: Path, rate: int) -> np.ndarray:
 
 
 def write(path: Path, codes: np.ndarray, rate: int) -> None:
-    import soundfile
+    with needs_extra("audio"):
+        import soundfile
 
     with path.open("wb") as file:
         soundfile.write(file, decode(codes), rate, subtype="PCM_16", format="WAV")
 
 
 def _blocks(path: Path, rate: int) -> Iterator[np.ndarray]:
-    import soundfile
-    import soxr
+    with needs_extra("audio"):
+        import soundfile
+        import soxr
 
     try:
         with path.open("rb") as file, soundfile.SoundFile(file) as sound:
