@@ -22,12 +22,12 @@ def predict(settings: Predict) -> None:
     prediction.predict(settings)
 
 
-def classifier(run: "Run", checkpoint: str | int = "last") -> "nn.Module":
+def classifier(run: "Run", checkpoint: str | int = "last", raw: bool = False) -> "nn.Module":
     """A run's trained network, from uint8 images in NCHW to logits."""
     from treadle.recipes.classify import recipe
 
     model = recipe.rebuild(run)[1]
-    run.load(model, checkpoint)
+    run.load(model, checkpoint, raw=raw)
     return model.eval()
 
 
