@@ -45,6 +45,7 @@ class Options:
     hooks: Any = ()
     sinks: Any = ()
     quiet: bool = False
+    profile: bool = False
     config: Any = None
     notes: Any = None
     allow: Sequence[str] = ()
