@@ -24,6 +24,9 @@ fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, to
 flag_non_finite = torch._amp_foreach_non_finite_check_and_unscale_
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 set_deterministic = torch._C._set_deterministic_algorithms  # the public one imports the whole compiler
+profiler_is_on = torch.autograd._profiler_enabled
+AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")  # every backward pass looks it up there
+HARMLESS_WRAPPER = "_wrapped_by_lr_sched"  # marks a wrapper of `optimizer.step` that need not be called
 
 ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
 _BEFORE_GRADIENT, _AFTER_GRADIENT = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
@@ -53,7 +56,7 @@ def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:
         or len(optimizer._optimizer_step_post_hooks) > 1
         or optimizer_module._global_optimizer_pre_hooks
         or optimizer_module._global_optimizer_post_hooks
-        or (replaced and not hasattr(replaced, "_wrapped_by_lr_sched"))
+        or (replaced and not hasattr(replaced, HARMLESS_WRAPPER))
     )
 
 
