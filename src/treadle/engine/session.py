@@ -141,6 +141,9 @@ class Session:
             self.ending.stand(previous)
         else:
             self.record.write()
+        sinks = self.options.sinks if self.ranks.rank == 0 else ()
+        for sink in sinks:  # closed after the last row and status are written
+            exits.callback(getattr(sink, "close", lambda: None))
         exits.push(self.ending.close)
         folder.begin(say)
         self.console.open(folder.path and folder.path / "log.txt")
@@ -152,8 +155,7 @@ class Session:
         elif folder.run.path:
             say(f"Continuing {folder.run.path} from step {self.number}." if saved else f"Starting {folder.run.path}.")
         self._say_caveats()
-        for sink in self.options.sinks if self.ranks.rank == 0 else ():
-            exits.callback(getattr(sink, "close", lambda: None))
+        for sink in sinks:
             if hasattr(sink, "open"):
                 sink.open(folder.run, self.number)
         if not saved:
