@@ -9,7 +9,10 @@ from treadle.runs.files import write_bytes
 
 
 class Image:
-    """For `step.log`: a PIL image, or a tensor or array (HW, CHW or HWC) of integers to 255 or floats to 1."""
+    """For `step.log`: a PIL image, or a tensor or array (HW, CHW or HWC) of integers to 255 or floats to 1.
+
+    A batch of them (NCHW or NHWC) is laid out as a grid.
+    """
 
     def __init__(self, picture: Any) -> None:
         from treadle.display.pictures import encode

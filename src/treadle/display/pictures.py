@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ CHANNELS = (1, 3, 4)
 
 
 def encode(picture: Any) -> bytes:
-    """From a PIL image, or a tensor or array (HW, CHW or HWC) of integers to 255 or of floats to 1."""
+    """From a PIL image, or a tensor or array (HW, CHW, HWC or a batch) of integers to 255 or of floats to 1."""
     if not isinstance(picture, PIL.Image.Image):
         picture = PIL.Image.fromarray(_pixels(picture))
     buffer = io.BytesIO()
@@ -46,6 +47,8 @@ def _pixels(picture: Any) -> np.ndarray:
         picture = picture.detach().cpu()
         picture = picture.float() if picture.is_floating_point() else picture  # NumPy has no bf16
     pixels = np.asarray(picture)
+    if pixels.ndim == 4 and pixels.size:
+        return _grid(np.stack([_pixels(each) for each in pixels]))
     if pixels.ndim == 3 and pixels.shape[0] in CHANNELS:
         pixels = pixels.transpose(1, 2, 0)
     shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in CHANNELS)
@@ -57,3 +60,10 @@ def _pixels(picture: Any) -> np.ndarray:
         pixels = np.nan_to_num(pixels.astype(np.float32)).clip(0, 1) * 255 + 0.5
     pixels = pixels.clip(0, 255).astype(np.uint8)
     return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+
+
+def _grid(pictures: np.ndarray) -> np.ndarray:
+    """In rows, as near to a square as they go."""
+    columns = math.ceil(math.sqrt(len(pictures)))
+    cells = [*pictures, *[np.zeros_like(pictures[0])] * (-len(pictures) % columns)]
+    return np.vstack([np.hstack(cells[start : start + columns]) for start in range(0, len(cells), columns)])

@@ -1,5 +1,6 @@
 """A recipe's own part of the report. It is stored as data, so building a report runs no recipe."""
 
+import base64
 import hashlib
 import math
 import os
@@ -48,6 +49,11 @@ class Section:
         sources = [data_address(encode(image)) for image in images]
         texts = _labels(captions, len(sources), "captions") if captions is not None else [""] * len(sources)
         return self._add("images", title, sources=sources, captions=texts)
+
+    def animation(self, gif: str | os.PathLike[str], *, title: str = "") -> Self:
+        """A GIF file, stored whole."""
+        source = "data:image/gif;base64," + base64.b64encode(Path(gif).read_bytes()).decode()
+        return self._add("images", title, sources=[source], captions=[""])
 
     def heatmap(
         self,
