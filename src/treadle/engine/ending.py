@@ -90,6 +90,10 @@ class Ending:
         session.finished = True
         session.console.close()
         session.console.say(f"Finished at step {session.number}" + (f": {reason}." if reason != LIMIT else "."))
+        for rule, best in recorder.best.found.items():
+            if best["step"] != session.number:  # so the model holds other weights than the best
+                name = recorder.best.rules[rule]
+                session.console.say(f"The best {name} was {best['value']:.4g}, at step {best['step']}.")
 
     def amend(self, values: Row) -> None:
         """Add to this step's row, or after the end to the last one."""
