@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/treadle classify
@@ -18,6 +18,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python -m bench.speed
+
+gpu: .venv/installed-dev .venv/installed-bench
+	TREADLE_TEST_DEVICE=cuda $(BIN)/pytest -q -n 4 --durations 5 tests/engine/test_cuda.py
+	$(BIN)/python -m bench.matrix --device cuda --short
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
