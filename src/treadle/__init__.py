@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from treadle.data.sources import Zip
     from treadle.display.images import Image
     from treadle.display.report import report
+    from treadle.display.reporter import Reporter
     from treadle.display.sections import Section
     from treadle.display.tensorboard import TensorBoard
     from treadle.engine.fit import fit
+    from treadle.engine.hardware import pick_device
     from treadle.engine.loop import Loop
     from treadle.engine.schedules import Cosine, Linear, PerEpoch, PerStep, Plateau, Schedule, Stall
     from treadle.engine.scoring import Sets, evaluate, predict
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from treadle.metrics.plateau import steps_without_decrease
     from treadle.metrics.triggers import At, Every, On
     from treadle.metrics.values import Carry
+    from treadle.runs.files import whole_file
     from treadle.runs.run import Run, open
     from treadle.runs.table import table
 
@@ -40,9 +43,11 @@ _EXPORTS = {
     "data.sources": "Zip",
     "display.images": "Image",
     "display.report": "report",
+    "display.reporter": "Reporter",
     "display.sections": "Section",
     "display.tensorboard": "TensorBoard",
     "engine.fit": "fit",
+    "engine.hardware": "pick_device",
     "engine.loop": "Loop",
     "engine.schedules": "Cosine Linear PerEpoch PerStep Plateau Schedule Stall",
     "engine.scoring": "Sets evaluate predict",
@@ -55,6 +60,7 @@ _EXPORTS = {
     "metrics.plateau": "steps_without_decrease",
     "metrics.triggers": "At Every On",
     "metrics.values": "Carry",
+    "runs.files": "whole_file",
     "runs.run": "Run open",
     "runs.table": "table",
 }

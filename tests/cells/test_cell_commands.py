@@ -30,16 +30,16 @@ KILLED_AT_STEP_6 = """
 import os, signal, sys, time
 from pathlib import Path
 from treadle.cli import main
-from treadle.recipes.cells.outputs import Outputs
+from treadle import Step
 
-def refresh_report(self, calls=[]):
-    calls.append(1)
-    if len(calls) == 6:
+def log_and_die(step, values, log=Step.log):
+    log(step, values)
+    if step.number == 6:
         while not Path("killed/checkpoints/step-000000005").exists():
             time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 
-Outputs.refresh_report = refresh_report
+Step.log = log_and_die
 main(sys.argv[1:])
 """
 

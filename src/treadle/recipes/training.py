@@ -118,8 +118,7 @@ class Training:
         keywords |= {name: treadle.Every(**period) for name in _TRIGGERS if (period := self._period(name))}
         values = self.values()
         keywords["init"] = values["init"]
-        if self.tensorboard:
-            keywords["sinks"] = [treadle.TensorBoard()]
+        keywords["sinks"] = [treadle.Reporter(), *([treadle.TensorBoard()] if self.tensorboard else [])]
         compared = [field.name for field in dataclasses.fields(self) if field.compare]
         keywords["config"] = {name: values[name] for name in compared if name not in (*shared, "ranks", "tensorboard")}
         del values["run"], values["allow"]  # these belong to one call, not to the run

@@ -2,9 +2,10 @@
 
 import json
 import os
-import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from treadle.errors import UsageError
 
@@ -18,11 +19,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
-    """Replace a file in one step. With `durable`, it also survives a power cut."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.draft")
+@contextmanager
+def whole_file(path: Path, mode: str = "wb", *, durable: bool = True, **keywords: Any) -> Iterator[IO[Any]]:
+    """Open a file that takes its name only once it is written to the end. With `durable`, it survives a power cut."""
+    draft = path.with_name(f".{path.name[:60]}.{os.urandom(6).hex()}.draft")
     try:
-        draft.write_bytes(content)
+        with draft.open(mode, **keywords) as file:
+            yield file
         if durable:
             sync(draft)
         draft.replace(path)
@@ -30,6 +33,11 @@ def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
         draft.unlink(missing_ok=True)
     if durable:
         sync(path.parent)
+
+
+def write_bytes(path: Path, content: bytes, *, durable: bool = True) -> None:
+    with whole_file(path, durable=durable) as file:
+        file.write(content)
 
 
 def write_json(path: Path, value: Any, *, durable: bool = True) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 import treadle
 from treadle.recipes.cells.descent import Calendar, weight_optimizer
 from treadle.recipes.cells.network import Network
-from treadle.recipes.cells.outputs import Outputs
+from treadle.recipes.cells.outputs import write_outputs
 from treadle.recipes.cells.parsing import read_genotype
 from treadle.recipes.cells.settings import Retraining
 from treadle.recipes.cells.task import Batch, Task, scores
@@ -64,13 +64,11 @@ def train(settings: Retraining) -> "treadle.Run":
     task = Task.load(settings)
     trainer = Retrainer(task)
     with trainer.loop() as loop:
-        outputs = Outputs(loop)
-        outputs.write(trainer.model.genotype)
+        write_outputs(loop, trainer.model.genotype)
         counts = trainer.model.parameter_counts()
         loop.say(f"{counts[0]:,} parameters, and {counts[1] - counts[0]:,} in the auxiliary head")
         for step in loop:
             trainer.advance(step)
-            outputs.refresh_report()
         if "test/accuracy" not in loop.run.metrics:
             test = treadle.evaluate(
                 trainer.model,
@@ -81,5 +79,4 @@ def train(settings: Retraining) -> "treadle.Run":
                 precision=loop.precision,
             )
             loop.record({f"test/{name}": value for name, value in test.items()} | {"parameters": counts[0]})
-    outputs.report()
     return loop.run

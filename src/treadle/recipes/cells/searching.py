@@ -14,7 +14,7 @@ from treadle.recipes.cells.derivation import derive_genotype
 from treadle.recipes.cells.descent import Calendar, weight_optimizer
 from treadle.recipes.cells.drawing import search_section
 from treadle.recipes.cells.genotype import Genotype
-from treadle.recipes.cells.outputs import Outputs
+from treadle.recipes.cells.outputs import write_outputs
 from treadle.recipes.cells.settings import Search
 from treadle.recipes.cells.supernet import Supernet
 from treadle.recipes.cells.task import Batch, Task, scores
@@ -88,10 +88,10 @@ class Searcher:
 def search(settings: Search) -> "treadle.Run":
     searcher = Searcher(Task.load(settings))
     with searcher.loop() as loop:
-        outputs = Outputs(loop)
 
         def publish() -> None:
-            outputs.write(searcher.derive(), search_section(searcher.state["trace"], searcher.model.alphas.detach()))
+            section = search_section(searcher.state["trace"], searcher.model.alphas.detach())
+            write_outputs(loop, searcher.derive(), section)
 
         loop.say(f"{sum(map(torch.numel, weights_of(searcher.model).values())):,} weights")
         for step in loop:
@@ -99,9 +99,7 @@ def search(settings: Search) -> "treadle.Run":
             if step.ends_epoch or step.number == loop.total:
                 loop.say(f"epoch {step.epoch}: {searcher.close_epoch(step)}")
                 publish()
-            outputs.refresh_report()
         publish()  # a resume may have cut the files back, or an average replaced the logits
-    outputs.report()
     return loop.run
 
 

@@ -1,6 +1,5 @@
 """`treadle classify`: train, validate, and read the test set once."""
 
-import time
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from treadle.recipes.classify.settings import Classify
 from treadle.recipes.training import saved
 
 SCORING_BATCH = 256
-REPORT_SECONDS = 60
 
 
 def train(settings: Classify) -> "treadle.Run":
@@ -43,17 +41,11 @@ def train(settings: Classify) -> "treadle.Run":
         data, state=state, score=partial(score, model), valid=images.valid, schedule=schedule, **keywords
     ) as loop:
         loop.say(f"Data: {images}.")
-        reported = time.monotonic()
         for step in loop:
             state["odd_epoch"].fill_(step.epoch % 2)
             step.log(step.update(optimizer, loss))
-            if loop.outputs and time.monotonic() - reported > REPORT_SECONDS:
-                treadle.report(loop.run)
-                reported = time.monotonic()
         if "test/accuracy" not in loop.run.metrics:
             _test(loop, model, images)
-    if loop.outputs:
-        treadle.report(loop.run)
     return loop.run
 
 

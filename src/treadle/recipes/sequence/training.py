@@ -53,8 +53,6 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
             best = loop.run.load(task.model(), "best")
             scores = treadle.evaluate(**evaluation(task, best, test), device=loop.device, precision=loop.precision)
             loop.record({f"test/{name}": value for name, value in scores.items()})
-    if loop.outputs:
-        treadle.report(loop.run)
     return loop.run
 
 
@@ -145,5 +143,3 @@ def show_sample(task: Task, model: Model, loop: "treadle.Loop", step: "treadle.S
         wave = {f"step {step.number}": (np.arange(len(elements)) / rate, audio.decode(elements).round(4))}
         treadle.Section("Latest sample").chart(lines=wave, x="seconds", y="amplitude").save(loop.run)
         audio.write(loop.outputs / "sample.wav", elements, rate)
-    if loop.outputs:
-        treadle.report(loop.run)

@@ -1,34 +1,11 @@
-"""A run's report, and the pages about weight training."""
+"""The pages about weight training."""
 
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import treadle
 from treadle.recipes.widths.space import Space, Widths, text
-
-REPORT_SECONDS = 60
-
-
-class Reporter:
-    """Entered around a loop's `with`, so that the last report shows how the run ended."""
-
-    def __init__(self, loop: "treadle.Loop", prepare: Callable[[], None] = lambda: None) -> None:
-        self._loop, self._prepare, self._reported = loop, prepare, time.monotonic()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def refresh(self) -> None:
-        if self._loop.outputs and time.monotonic() - self._reported > REPORT_SECONDS:
-            self._prepare()
-            treadle.report(self._loop.run)
-            self._reported = time.monotonic()
-
-    def __exit__(self, *error: object) -> None:
-        if getattr(self._loop, "outputs", None):  # a loop that refused to start has none
-            treadle.report(self._loop.run)
 
 
 def epoch_page(outputs: Path, epoch: int) -> Path:

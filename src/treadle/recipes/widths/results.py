@@ -17,9 +17,8 @@ SCORES = ("train/loss", "train/accuracy", "valid/loss", "valid/accuracy", "test/
 
 
 def publish(run: "treadle.Run", summary: dict[str, Any]) -> None:
-    draft = folder_of(run) / f"{SUMMARY}.part"  # a job may be reading the real one
-    draft.write_text(json.dumps(summary), "utf-8")
-    draft.replace(folder_of(run) / SUMMARY)
+    with treadle.whole_file(folder_of(run) / SUMMARY) as file:  # a job may be reading it
+        file.write(json.dumps(summary).encode())
     save_section(run)
 
 

@@ -1,6 +1,6 @@
 """`treadle widths search`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,7 +17,6 @@ from treadle.recipes.widths import distributions, objectives, results, training
 from treadle.recipes.widths.distributions import Distribution
 from treadle.recipes.widths.jobs import Jobs
 from treadle.recipes.widths.network import Slimmable
-from treadle.recipes.widths.pages import Reporter
 from treadle.recipes.widths.paths import FOUND, JOBS, SEARCH, SHARED, folder_of
 from treadle.recipes.widths.scorers import Recalibrated, Replicas
 from treadle.recipes.widths.settings import Search
@@ -59,7 +58,7 @@ class Searcher:
             "jobs": [],
         }
 
-    def loop(self, hooks: Sequence[Any]) -> "treadle.Loop":
+    def loop(self, hooks: Sequence[Any], publish: Callable[[], None]) -> "treadle.Loop":
         settings = self.settings
         keywords = settings.keywords(SEARCH)
         keywords["config"] |= {name: keywords.pop(name, None) for name in FOR_WEIGHTS}
@@ -72,6 +71,7 @@ class Searcher:
         batch_size = settings.search_batch or (len(places) if settings.method == "replicas" else SCORING_BATCH)
         keywords |= {"batch_size": batch_size, "workers": 0, "compile": False}
         keywords.setdefault("save", treadle.Every(epochs=1) | treadle.Every(minutes=10))
+        keywords["sinks"][0] = treadle.Reporter(prepare=publish)
         return treadle.Loop(places, state=self.state, hooks=hooks, **keywords)
 
     def load_shared(self, source: Path) -> Slimmable:
@@ -175,7 +175,6 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
     searcher = Searcher(settings, distribution)
     task, state = searcher.task, searcher.state
     source = settings.init and searcher.load_shared(settings.init)
-    loop = searcher.loop(hooks)
 
     def publish(finalists: Sequence[dict[str, Any]] = ()) -> None:
         curve = state["uniform"][:, :, 1].mean(1).tolist()
@@ -184,7 +183,7 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
         results.publish(loop.run, facts | {"epochs": state["epochs"], "jobs": [*state["jobs"], *finalists]})
         statistics.plot()
 
-    with Reporter(loop, publish) as reporter, loop:
+    with searcher.loop(hooks, publish) as loop:
         statistics, jobs = Statistics(loop, searcher.distribution), Jobs(settings, loop.run, state["started"])
         if settings.method == "supernet" and 0 < searcher.budget < task.space.macs(min(task.uniform.values())):
             loop.say(
@@ -205,7 +204,6 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
                     state["epochs"].append(searcher.close_epoch(step, scorer))
                     statistics.record_epoch(state["epochs"][-1], state["batches"])
                     state["batches"].clear()
-                reporter.refresh()
         finalists = searcher.finalists()
         if loop.run.metrics.get(FOUND) != text(finalists["found"]):
             loop.record({FOUND: text(finalists["found"]), "search/found_macs": task.space.macs(finalists["found"])})

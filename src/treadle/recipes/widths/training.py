@@ -13,7 +13,7 @@ from treadle import vision
 from treadle.recipes.widths import results
 from treadle.recipes.widths.descent import score, summed_loss, weight_optimizer
 from treadle.recipes.widths.network import Slimmable
-from treadle.recipes.widths.pages import Reporter, TrainingPages
+from treadle.recipes.widths.pages import TrainingPages
 from treadle.recipes.widths.paths import TRAIN, read_path, recipe_of
 from treadle.recipes.widths.settings import Train
 from treadle.recipes.widths.space import Widths, text
@@ -70,7 +70,7 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
     paths: dict[str, Widths] = {}
     loss = partial(summed_loss, model, paths=paths, distil=settings.method == "supernet" and settings.distil)
     loop = treadle.Loop(task.images.train, state=state, score=partial(scored, model), hooks=hooks, **trainer.keywords())
-    with Reporter(loop) as reporter, loop:
+    with loop:
         pages = TrainingPages(loop, task.space, trainer.paths, settings.page_every)
         if source:
             loop.say(f"Pre-trained weights from {settings.init}: {accuracies(loop, task, source)}")
@@ -81,7 +81,6 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
             values["loss"] = values.pop("mean")
             step.log(values)
             pages.add(step, paths, values, optimizer.param_groups[0]["lr"], time.perf_counter() - began)
-            reporter.refresh()
         if "test/accuracy" not in loop.run.metrics:
             loop.run.load(model, "best")
             tested = treadle.evaluate(
