@@ -4,8 +4,8 @@ import torch
 import treadle
 
 
-def count(run, steps, minutes, each=lambda step: None, **keywords):
-    sinks = [treadle.Reporter(minutes, **keywords)]
+def count(run, steps, minutes, each=lambda step: None):
+    sinks = [treadle.Reporter(minutes)]
     with treadle.Loop(state={"n": torch.zeros(())}, steps=steps, log=1, run=run, sinks=sinks, quiet=True) as loop:
         for step in loop:
             each(step)
@@ -13,16 +13,9 @@ def count(run, steps, minutes, each=lambda step: None, **keywords):
 
 
 def test_a_report_is_refreshed_only_when_it_is_due(tmp_path):
-    page, prepared, pages = tmp_path / "soon/report.html", [], []
-    count(
-        page.parent,
-        3,
-        0,
-        lambda _: pages.append(page.exists() and page.read_text()),
-        prepare=lambda: prepared.append(1),
-    )
+    page, pages = tmp_path / "soon/report.html", []
+    count(page.parent, 3, 0, lambda _: pages.append(page.exists() and page.read_text()))
     assert pages[0] is False and "seen1" in pages[1] and "seen2" not in pages[1] and "seen2" in pages[2]
-    assert len(prepared) == 3
 
     page, found = tmp_path / "late/report.html", []
     count(page.parent, 3, 60, lambda _: found.append(page.exists()))

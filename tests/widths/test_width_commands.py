@@ -38,9 +38,9 @@ KILLED_AT_STEP_6 = """
 import os, signal, sys, time
 from pathlib import Path
 from treadle.cli import main
-from treadle.recipes.widths.pages import Reporter
+from treadle import Reporter
 
-def refresh(self):
+def refresh(self, prepare=None):
     if Path("killed/outputs/epochs/0002.html").exists():
         while not Path("killed/checkpoints/step-000000004").exists():
             time.sleep(0.01)

@@ -9,21 +9,21 @@ from treadle.runs.run import Run
 
 
 class Reporter:
-    """Writes the report when a row comes `minutes` after the last one was written, and however the run ends.
+    """Writes the report when a row comes `minutes` after the last one was written, and however the run ends."""
 
-    `prepare` is called before each of the former, to save sections that are costly to make.
-    """
-
-    def __init__(self, minutes: float = 1, prepare: Callable[[], object] = lambda: None) -> None:
-        self._seconds, self._prepare = 60 * minutes, prepare
-        self._run = Run(None)
+    def __init__(self, minutes: float = 1) -> None:
+        self._seconds, self._run = 60 * minutes, Run(None)
 
     def open(self, run: Run, step: int) -> None:
         self._run, self._written = run, time.monotonic()
 
     def __call__(self, row: Row) -> None:
+        self.refresh()
+
+    def refresh(self, prepare: Callable[[], object] = lambda: None) -> None:
+        """Write the report if it is due. `prepare` is called first, to save sections that are costly to make."""
         if self._run.path and time.monotonic() - self._written >= self._seconds:
-            self._prepare()
+            prepare()
             treadle.report(self._run)
             self._written = time.monotonic()
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from treadle.engine.session import Session
 
 COMPARED = ("accumulate", "shuffle", "clip", "average", "patience")
-NOT_SHOWN = ("run", "valid", "score", "hooks", "sinks", "config", "notes", "allow", "quiet")
+NOT_SHOWN = ("run", "valid", "score", "hooks", "sinks", "config", "notes", "allow", "quiet", "profile")
 SHOWN_PLAN = ("channels_last", "compile_from", "why")
 BATCHING = ("batch_size", "data", "seed", "shuffle")
 KEEP = 2

@@ -11,12 +11,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import ray
-
-from treadle.errors import UsageError
+from treadle.errors import UsageError, needs_extra
 from treadle.jobs.attempt import POLL, Attempt, Task, reap
 from treadle.jobs.local import visible_gpus
 from treadle.runs.jobfile import Job
+
+with needs_extra("ray"):
+    import ray
 
 MAX_LOSSES = 50
 """Workers lost in a row before the cluster is taken to be broken."""

@@ -7,12 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import TrialState, create_trial
-
 from treadle.data.randomness import derive
-from treadle.errors import UsageError
+from treadle.errors import UsageError, needs_extra
 from treadle.jobs.folder import Record, folder_lock
 from treadle.jobs.space import Choices, Range, Space
 from treadle.jobs.sweep import Point, Sweep, draws
@@ -20,6 +16,11 @@ from treadle.runs.jobfile import Job
 from treadle.runs.outcomes import results
 from treadle.runs.run import open as open_run
 from treadle.runs.table import read_goal
+
+with needs_extra("optuna"):
+    import optuna
+    from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+    from optuna.trial import TrialState, create_trial
 
 
 class Guided:

@@ -79,6 +79,8 @@ class Training:
     """Also write TensorBoard event files."""
     quiet: bool = False
     """Print to log.txt only."""
+    profile: bool = False
+    """Say where the steps' time goes, and write a trace for Perfetto."""
 
     def __post_init__(self) -> None:
         self.at_least(1, "epochs", "steps", "batch_size", "accumulate", "ranks", "patience")
@@ -121,7 +123,7 @@ class Training:
         keywords["sinks"] = [treadle.Reporter(), *([treadle.TensorBoard()] if self.tensorboard else [])]
         compared = [field.name for field in dataclasses.fields(self) if field.compare]
         keywords["config"] = {name: values[name] for name in compared if name not in (*shared, "ranks", "tensorboard")}
-        del values["run"], values["allow"]  # these belong to one call, not to the run
+        del values["run"], values["allow"], values["profile"]  # these belong to one call, not to the run
         keywords["notes"] = {"recipe": recipe, "settings": values}
         return {name: value for name, value in keywords.items() if value is not None}
 

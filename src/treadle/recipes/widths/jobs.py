@@ -8,7 +8,7 @@ from treadle.recipes.widths.paths import JOBS, SHARED, TRAIN, folder_of
 from treadle.recipes.widths.settings import Search
 from treadle.recipes.widths.space import Widths, text
 
-LEFT_OUT = ("run", "allow", "quiet", "device", "ranks", "keep", "tensorboard", "page_every")
+LEFT_OUT = ("run", "allow", "quiet", "profile", "device", "ranks", "keep", "tensorboard", "page_every")
 """These may change when a search continues, and a job that is written again must be the same."""
 
 

@@ -1,6 +1,6 @@
 """`treadle widths search`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
@@ -58,7 +58,7 @@ class Searcher:
             "jobs": [],
         }
 
-    def loop(self, hooks: Sequence[Any], publish: Callable[[], None]) -> "treadle.Loop":
+    def loop(self, hooks: Sequence[Any], reporter: "treadle.Reporter") -> "treadle.Loop":
         settings = self.settings
         keywords = settings.keywords(SEARCH)
         keywords["config"] |= {name: keywords.pop(name, None) for name in FOR_WEIGHTS}
@@ -71,7 +71,7 @@ class Searcher:
         batch_size = settings.search_batch or (len(places) if settings.method == "replicas" else SCORING_BATCH)
         keywords |= {"batch_size": batch_size, "workers": 0, "compile": False}
         keywords.setdefault("save", treadle.Every(epochs=1) | treadle.Every(minutes=10))
-        keywords["sinks"][0] = treadle.Reporter(prepare=publish)
+        keywords["sinks"][0] = reporter
         return treadle.Loop(places, state=self.state, hooks=hooks, **keywords)
 
     def load_shared(self, source: Path) -> Slimmable:
@@ -183,7 +183,8 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
         results.publish(loop.run, facts | {"epochs": state["epochs"], "jobs": [*state["jobs"], *finalists]})
         statistics.plot()
 
-    with searcher.loop(hooks, publish) as loop:
+    reporter = treadle.Reporter()
+    with searcher.loop(hooks, reporter) as loop:
         statistics, jobs = Statistics(loop, searcher.distribution), Jobs(settings, loop.run, state["started"])
         if settings.method == "supernet" and 0 < searcher.budget < task.space.macs(min(task.uniform.values())):
             loop.say(
@@ -204,6 +205,7 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
                     state["epochs"].append(searcher.close_epoch(step, scorer))
                     statistics.record_epoch(state["epochs"][-1], state["batches"])
                     state["batches"].clear()
+                reporter.refresh(publish)  # a search logs no rows that would prompt it
         finalists = searcher.finalists()
         if loop.run.metrics.get(FOUND) != text(finalists["found"]):
             loop.record({FOUND: text(finalists["found"]), "search/found_macs": task.space.macs(finalists["found"])})
