@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-bench
-	$(BIN)/python -m bench.speed
+	$(BIN)/python -m bench.matrix
 
 gpu: .venv/installed-dev .venv/installed-bench
 	TREADLE_TEST_DEVICE=cuda $(BIN)/pytest -q -n 4 --durations 5 tests/engine/test_cuda.py

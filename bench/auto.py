@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import treadle
-from bench.peers import loss, mlp, random_data
 from bench.timing import show
+from bench.workloads import classify, labelled, mlp
 
 SAMPLE_SECONDS = 4
 
@@ -44,7 +44,7 @@ MODELS = {
 
 def measure(name: str, steps: int, compile: bool | str, in_full: bool) -> dict[str, float]:
     make, shape, *_ = MODELS[name]
-    model, data, marks = make(), random_data(6400, *shape), []
+    model, data, marks = make(), labelled(6400, *shape), []
     optimizer = torch.optim.AdamW(model.parameters())
 
     def watch(step: treadle.Step) -> None:
@@ -57,7 +57,7 @@ def measure(name: str, steps: int, compile: bool | str, in_full: bool) -> dict[s
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         keywords = {"batch_size": 64, "steps": steps, "compile": compile, "hooks": watch, "device": "cpu"}
-        run = treadle.fit(model, loss, data, optimizer=optimizer, run=folder, quiet=True, **keywords)
+        run = treadle.fit(model, classify, data, optimizer=optimizer, run=folder, quiet=True, **keywords)
         seconds = time.perf_counter() - start
         pace = (marks[-1] - marks[0]) / (run.step - 10)
         return {

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import treadle
-from bench.peers import loss, random_data
 from bench.timing import show
+from bench.workloads import classify, labelled
 from treadle.trees import on_tensors
 
 STEPS = 600
@@ -25,7 +25,7 @@ STEPS = 600
 
 class Augmented(torch.utils.data.Dataset):
     def __init__(self, rows: int = 200) -> None:
-        self.x, self.y = random_data(rows, 8)
+        self.x, self.y = labelled(rows, 8)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -43,9 +43,9 @@ def train(folder: Path, compile: bool, stepping: Event) -> None:
     model = noisy_net()
     run = treadle.fit(
         model,
-        loss,
+        classify,
         Augmented(),
-        valid=random_data(50, 8),
+        valid=labelled(50, 8),
         optimizer=torch.optim.AdamW(model.parameters(), 0.01),
         batch_size=16,
         steps=STEPS,

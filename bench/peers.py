@@ -1,176 +1,282 @@
-"""One training job, run by Treadle and by its peers. Each runner calls `job.tick()` at each step."""
+"""The contenders of the speed matrix that run on torch.
 
-import logging
-import tempfile
-import time
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
-from dataclasses import dataclass, field
-from io import StringIO
+The peers run the tuned hand loop's own step, logging and validation inside their loops, which is their fastest form.
+They save and resume by their own means. Each function goes on until `job.tick` raises.
+"""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-import treadle
-
-LOG_EVERY = 50
+from bench.job import STEPS, WARM_UP, Job, Stream
 
 
-@dataclass
-class Job:
-    make_model: Callable[[], nn.Module]
-    data: tuple[Tensor, Tensor]
-    batch_size: int
-    steps: int
-    device: str = "cpu"
-    warm_up: int = 10
-    """Steps that are not timed, so start-up and compiling are left out."""
-    _marks: list[float] = field(default_factory=list)
-    _ticks: int = 0
-
-    def start(self) -> nn.Module:
-        self._marks, self._ticks = [], 0
-        torch.manual_seed(0)
-        return self.make_model().to(self.device)
-
-    def tick(self, *_: Any) -> None:
-        self._ticks += 1
-        if self._ticks in (self.warm_up, self.steps):
-            if self.device == "cuda":
-                torch.cuda.synchronize()
-            self._marks.append(time.perf_counter())
-
-    def seconds_per_step(self, runner: Callable[..., None], **settings: Any) -> float:
-        runner(self, **settings)
-        return (self._marks[1] - self._marks[0]) / (self.steps - self.warm_up)
-
-    def batches(self, tuned: bool) -> Any:
-        return Slices(self) if tuned else DataLoader(TensorDataset(*self.data), self.batch_size, shuffle=True)
+def outputs_of(model: nn.Module, batch: Any) -> Tensor:
+    return model(batch[0])
 
 
-class Slices:
-    """The fastest plain way to batch: shuffle once in an epoch, on the device, and hand out views."""
+def cosine(done: int) -> float:
+    return (done + 1) / WARM_UP if done < WARM_UP else (1 + math.cos(math.pi * (done - WARM_UP) / STEPS)) / 2
+
+
+class Hand:
+    """A tuned step: fused AdamW, channels_last, and values that are summed only when they are logged."""
 
     def __init__(self, job: Job) -> None:
-        self.data, self.size = [part.to(job.device) for part in job.data], job.batch_size
+        self.job, self.cell, self.batches = job, job.cell, job.batches()
+        self.model = job.start().to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.parameters = list(self.model.parameters())
+        self.parts = [
+            (name, loss, list(self.model.get_submodule(name).parameters()))
+            for name, loss in job.workload.losses.items()
+        ]
+        self.optimizers: list[Any] = [torch.optim.AdamW(own, fused=True) for *_, own in self.parts]
+        self.averages = [parameter.detach().clone() for parameter in self.parameters if self.cell.average]
+        self.move_averages = get_ema_multi_avg_fn(self.cell.average or 0)
+        self.autocast = partial(torch.autocast, job.device, torch.bfloat16) if self.cell.bf16 else nullcontext
+        self.backward: Callable[..., None] = Tensor.backward
+        self.save: Callable[[], Any] = self.save_durably
+        self.number = self.passes = 0
+        self.window: dict[str, list[Tensor]] = {}
+        self.history = open(job.folder / "history.jsonl", "a", buffering=1)  # noqa: SIM115
 
-    def __len__(self) -> int:
-        return -(-len(self.data[0]) // self.size)
+    def step(self, batch: Any) -> None:
+        cell, batch = self.cell, self.job.moved(batch)
+        self.passes += 1
+        stepping = self.passes % cell.accumulate == 0
+        for (name, loss, own), optimizer in zip(self.parts, self.optimizers, strict=True):
+            with self.autocast():
+                values = loss(self.model, batch)
+            mean = values["loss"] if cell.accumulate == 1 else values["loss"] / cell.accumulate
+            self.backward(mean, inputs=own if name else None)
+            if stepping:
+                self.update(optimizer, own, values)
+            for key, value in values.items():
+                self.window.setdefault(name + key, []).append(value.detach())
+        if stepping:
+            self.end_step()
 
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        order = torch.randperm(len(self.data[0]), device=self.data[0].device)
-        return zip(*(part[order].split(self.size) for part in self.data), strict=True)
+    def update(self, optimizer: Any, own: list[Tensor], values: dict[str, Tensor]) -> None:
+        cell = self.cell
+        if cell.monitors:
+            values["gradient_norm"] = norm([parameter.grad for parameter in own])
+            if (self.number + 1) % cell.log == 0:
+                values["parameter_norm"] = norm([parameter.detach() for parameter in own])
+        if cell.clip:
+            nn.utils.clip_grad_norm_(own, cell.clip, foreach=True)
+        if cell.schedule:
+            optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * cosine(self.number)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def end_step(self) -> None:
+        cell = self.cell
+        self.number += 1
+        if cell.average:
+            self.move_averages(self.averages, self.parameters, None)
+        self.job.tick()
+        if self.number % cell.log == 0:
+            self.write(means(self.window))
+            self.window = {}
+        if cell.valid and self.number % self.job.count == 0:
+            self.write(self.scores(Stream(self.job.valid, self.job.size)))
+        if cell.save and self.number % cell.save == 0:
+            self.save()
+
+    def write(self, row: dict[str, float]) -> None:
+        self.history.write(json.dumps({"step": self.number} | row) + "\n")
+
+    def score(self, batch: Any) -> Any:
+        batch = self.job.moved(batch)
+        return outputs_of(self.model, batch) if self.cell.call == "predict" else self.parts[0][1](self.model, batch)
+
+    def joined(self, outputs: list[Any]) -> Any:
+        if self.cell.call == "predict":
+            return torch.cat(outputs).cpu()
+        return means({key: [output[key] for output in outputs] for key in outputs[0]})
+
+    @torch.inference_mode()
+    def scores(self, batches: Iterable[Any], each: Callable[[Any], list[Any]] | None = None) -> Any:
+        self.model.eval()
+        outputs = each(batches) if each else [self.score(batch) for batch in batches]
+        self.model.train()
+        return self.joined(outputs)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"number": self.number}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.number, self.batches.epoch = state["number"], state["number"] // self.job.count
+
+    def saved(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizers[0], "hand": self}
+
+    def save_durably(self) -> None:
+        folder = self.job.folder
+        with open(folder / "partial", "wb") as file:
+            torch.save({name: part.state_dict() for name, part in self.saved().items()}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        (folder / "partial").rename(folder / f"{self.number:09}.pt")
+        directory = os.open(folder, os.O_RDONLY)
+        os.fsync(directory)
+        os.close(directory)
+        for old in sorted(folder.glob("*.pt"))[:-2]:
+            old.unlink()
+
+    def run(self) -> None:
+        if self.cell.scores:
+            keep_scoring(self.job, partial(self.scores, self.batches))
+        while True:
+            for batch in self.batches:
+                self.step(batch)
 
 
-def loss(model: nn.Module, batch: Any) -> dict[str, Tensor]:
-    x, y = batch
-    logits = model(x)
-    return {"loss": F.cross_entropy(logits, y), "accuracy": logits.argmax(1) == y}
+def norm(tensors: list[Any]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
 
 
-def adamw(model: nn.Module, tuned: bool) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), fused=tuned or None)
+def means(window: dict[str, list[Tensor]]) -> dict[str, float]:
+    return {
+        key: (values[0] if len(values) == 1 else torch.stack(values)).float().mean().item()
+        for key, values in window.items()
+    }
 
 
-def laid_out(model: nn.Module, tuned: bool) -> nn.Module:
-    return model.to(memory_format=torch.channels_last) if tuned else model  # type: ignore[call-overload]
+def keep_scoring(job: Job, one_pass: Callable[[], Any]) -> None:
+    while True:
+        result = one_pass()
+        job.result = result["loss"] if isinstance(result, dict) else result[-1].abs().sum().item()
+        job.tick()
 
 
-def with_treadle(job: Job, **keywords: Any) -> None:
-    """With its run folder, logging and checks on, and a stock optimizer."""
-    model = job.start()
-    with tempfile.TemporaryDirectory() as folder:
-        keywords |= {"batch_size": job.batch_size, "steps": job.steps, "device": job.device, "hooks": job.tick}
-        run = treadle.fit(model, loss, job.data, optimizer=adamw(model, False), run=folder, quiet=True, **keywords)
-        plan = run.plan["updates"]["optimizer"]
-        if keywords.get("compile") is True and not plan["compile_from"]:
-            raise RuntimeError(f"the update was not compiled: {plan['why']}")
+def by_hand(job: Job) -> None:
+    hand = Hand(job)
+    if last := max(job.folder.glob("*.pt"), default=None):
+        for name, state in torch.load(last).items():
+            hand.saved()[name].load_state_dict(state)
+    hand.run()
 
 
-def by_hand(job: Job, tuned: bool, accelerate: bool = False) -> None:
-    model = laid_out(job.start(), tuned)
-    optimizer, batches, backward = adamw(model, tuned), job.batches(tuned), Tensor.backward
-    if accelerate:
-        from accelerate import Accelerator
+def with_accelerate(job: Job) -> None:
+    """The batches are not prepared: that would only add work on one device."""
+    from accelerate import Accelerator
+    from accelerate.utils import ProjectConfiguration
 
-        accelerator = Accelerator(cpu=job.device == "cpu")
-        model, optimizer, batches = accelerator.prepare(model, optimizer, batches)
-        backward = accelerator.backward
-    step, total, right, rows = 0, 0.0, 0, []
-    while step < job.steps:
-        for x, y in batches:
-            values = loss(model, (x, y) if tuned else (x.to(job.device), y.to(job.device)))
-            optimizer.zero_grad()
-            backward(values["loss"])
-            optimizer.step()
-            total, right, step = total + values["loss"].detach(), right + values["accuracy"].sum(), step + 1
-            if step % LOG_EVERY == 0:
-                rows.append((float(total), int(right)))
-                total, right = 0.0, 0
-            job.tick()
-            if step == job.steps:
-                return
+    hand = Hand(job)
+    project = ProjectConfiguration(str(job.folder), automatic_checkpoint_naming=True, total_limit=2)
+    accelerator = Accelerator(cpu=job.device == "cpu", project_config=project)
+    hand.model, *hand.optimizers = accelerator.prepare(hand.model, *hand.optimizers)
+    hand.backward, hand.save = accelerator.backward, accelerator.save_state
+    accelerator.register_for_checkpointing(hand)
+    if (job.folder / "checkpoints").exists():
+        accelerator.load_state()
+    hand.run()
 
 
-def with_ignite(job: Job, tuned: bool) -> None:
-    from ignite.engine import Events, create_supervised_trainer
-    from ignite.metrics import Accuracy, Average
+def with_ignite(job: Job) -> None:
+    from ignite.engine import Engine
+    from ignite.handlers import Checkpoint
 
-    model = laid_out(job.start(), tuned)
-    trainer = create_supervised_trainer(
-        model,
-        adamw(model, tuned),
-        F.cross_entropy,
-        job.device,
-        output_transform=lambda x, y, out, value: (value.detach(), out, y),
-    )
-    Average(output_transform=lambda output: output[0], device=job.device).attach(trainer, "loss")
-    Accuracy(output_transform=lambda output: output[1:], device=job.device).attach(trainer, "accuracy")
-    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: job.tick())
-    trainer.run(job.batches(tuned), max_iters=job.steps)
+    hand, outputs = Hand(job), []
+    if job.cell.scores:
+        evaluator = Engine(lambda _, batch: outputs.append(hand.score(batch)))
+
+        def each(batches: Any) -> list[Any]:
+            outputs.clear()
+            evaluator.run(batches, epoch_length=job.count)
+            return outputs
+
+        keep_scoring(job, partial(hand.scores, hand.batches, each))
+    trainer = Engine(lambda _, batch: hand.step(batch))
+    if last := max(job.folder.glob("*.pt"), default=None):
+        Checkpoint.load_objects(hand.saved(), last)
+    elif job.cell.save:
+        hand.save = partial(Checkpoint(hand.saved(), job.folder, n_saved=2), trainer)
+    trainer.run(hand.batches, max_epochs=STEPS, epoch_length=job.count)
 
 
-def with_lightning(job: Job, tuned: bool, bf16: bool = False, compile: bool = False) -> None:
-    """Tuned, it has no progress bar, checkpoints or summary, and with `compile` its model is compiled."""
+def with_lightning(job: Job) -> None:
+    """In its barebones mode: no logger, progress bar, callbacks or summary."""
     import lightning
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    hand, outputs, last = Hand(job), [], job.folder / "last.ckpt"
 
     class Module(lightning.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.model = laid_out(job.start(), tuned)
-            if compile:
-                self.model.compile(mode="reduce-overhead" if job.device == "cuda" else None)
-
-        def training_step(self, batch: Any) -> Tensor:
-            values = loss(self.model, batch)
-            self.log_dict({"loss": values["loss"], "accuracy": values["accuracy"].float().mean()})
-            return values["loss"]
-
-        def on_train_batch_end(self, *_: Any) -> None:
-            job.tick()
+            self.model, self.automatic_optimization = hand.model, False
 
         def configure_optimizers(self) -> Any:
-            return adamw(self.model, tuned)
+            return hand.optimizers
 
-    lean = (
-        dict.fromkeys(("enable_progress_bar", "enable_checkpointing", "enable_model_summary"), False) if tuned else {}
-    )
-    settings = lean | {"accelerator": job.device, "devices": 1, "precision": "bf16-mixed" if bf16 else "32-true"}
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
-        lightning.Trainer(max_steps=job.steps, default_root_dir=folder, **settings).fit(Module(), job.batches(tuned))
+        def training_step(self, batch: Any) -> None:
+            hand.step(batch)
+
+        def validation_step(self, batch: Any) -> None:
+            outputs.append(hand.score(batch))
+
+        predict_step = validation_step
+
+        def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+            checkpoint["hand"] = hand.state_dict()
+
+        def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+            hand.load_state_dict(checkpoint["hand"])
+
+    module = Module()
+    trainer = lightning.Trainer(accelerator=job.device, devices=1, barebones=True, max_epochs=-1)
+    if job.cell.scores:
+        call = partial(trainer.validate, verbose=False) if job.cell.call == "evaluate" else trainer.predict
+
+        def one_pass() -> Any:
+            outputs.clear()
+            call(module, hand.batches)
+            return hand.joined(outputs)
+
+        keep_scoring(job, one_pass)
+    hand.backward, hand.save = module.manual_backward, partial(trainer.save_checkpoint, last)
+    trainer.fit(module, hand.batches, ckpt_path=last if last.exists() else None)
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+def with_treadle(job: Job, compile: bool = False) -> None:
+    """With its run folder, logging and checks on, and a stock optimizer unless the step is written by hand."""
+    import treadle
 
-
-def random_data(rows: int, *shape: int) -> tuple[Tensor, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randn(rows, *shape, generator=generator), torch.randint(10, (rows,), generator=generator)
+    cell, data, model, losses = job.cell, job.given(), job.start(), job.workload.losses
+    keywords: dict[str, Any] = {"device": job.device, "precision": "bf16" if cell.bf16 else "fp32"}
+    keywords |= {"batch_size": job.size} | ({"compile": True} if compile else {})
+    if cell.scores:
+        call, function = (treadle.evaluate, losses[""]) if cell.call == "evaluate" else (treadle.predict, outputs_of)
+        keep_scoring(job, partial(call, model, function, data, **keywords))
+    watched = [treadle.GradientNorm(), treadle.ParameterNorm(model)]
+    keywords |= {name: getattr(cell, name) for name in ("accumulate", "clip", "average", "log")}
+    keywords |= {"steps": STEPS, "seed": 0, "compile": compile, "run": job.folder / "run", "quiet": True}
+    keywords |= {"schedule": treadle.Cosine(WARM_UP) if cell.schedule else None, "valid": job.valid}
+    keywords |= {"hooks": [treadle.Monitor(watched)] * cell.monitors + [lambda _: job.tick()]}
+    keywords |= {"save": cell.save} if cell.save else {}
+    fused = cell.call == "manual" or None
+    optimizers = {name: torch.optim.AdamW(model.get_submodule(name).parameters(), fused=fused) for name in losses}
+    if cell.call in ("fit", "resume"):
+        treadle.fit(model, losses[""], data, optimizer=optimizers[""], **keywords)
+    state = {"model": model} | {f"{name}optimizer": optimizer for name, optimizer in optimizers.items()}
+    parts = [(name, partial(loss, model), optimizers[name]) for name, loss in losses.items()]
+    with treadle.Loop(data, state=state, **keywords) as loop:
+        for step in loop:
+            for name, loss, optimizer in parts:
+                if cell.call == "manual":
+                    values = loss(step.batch)
+                    values["loss"].backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                else:
+                    values = step.update(optimizer, loss)
+                step.log({name: values["loss"]} if name else values)

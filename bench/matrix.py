@@ -1,0 +1,125 @@
+"""Treadle beside a tuned hand loop, Ignite, Accelerate, Lightning and JAX: `python -m bench.matrix [CELL...]`.
+
+A CELL is any part of a cell's name, such as `gru`, `small` or `save-large`.
+"""
+
+import argparse
+import statistics
+from typing import Any
+
+from bench.job import Cell
+from bench.timing import show
+from bench.turns import CONTENDERS, Outcome, Stable
+from bench.workloads import WORKLOADS
+
+PEERS = ("Ignite", "Accelerate", "Lightning")
+SHORT_STEP = 2e-3
+
+
+def varied(small: dict[str, Any] | None = None, **changes: Any) -> dict[str, Cell]:
+    """The MLP in both sizes, with one thing changed. `small` holds what the small one takes instead."""
+    return {"small": Cell("mlp-small", **changes | (small or {})), "large": Cell("mlp-large", **changes)}
+
+
+def named(**groups: dict[str, Cell]) -> dict[str, Cell]:
+    return {f"{name}-{size}": cell for name, sizes in groups.items() for size, cell in sizes.items()}
+
+
+TABLES = {
+    "Models": {name: Cell(name, call="fit" if "" in each.losses else "update") for name, each in WORKLOADS.items()}
+    | {"resnet-bf16-large": Cell("resnet-large", bf16=True)},
+    "Data": named(**{kind: varied(data=kind) for kind in ("memmap", "dataset", "loader", "stream")}),
+    "Calls": named(
+        **{call: varied(call=call) for call in ("update", "manual", "evaluate", "predict")},
+        resume=varied(call="resume", epoch=4, save=4),
+    ),
+    "Options": named(
+        accumulate=varied(accumulate=4),
+        clip=varied(clip=0.1),
+        schedule=varied(schedule=True),
+        average=varied(average=0.99),
+        monitors=varied(monitors=True),
+        log=varied(log=1),
+        save=varied({"save": 100}, save=5),
+        epochs=varied(epoch=4),
+        validate=varied({"epoch": 100, "valid": 20, "save": 100}, epoch=5, valid=2, save=5),
+    ),
+}
+
+
+def measure(stable: Stable, cell: Cell, names: list[str], rounds: int) -> dict[str, Outcome]:
+    """Only small models are compiled on the CPU. JAX runs the plain form of those that are not Hugging Face's."""
+    small = cell.workload.endswith("small")
+    takes_part = {
+        "compiled": (small or stable.device == "cuda") and cell.call not in ("manual", "resume"),
+        "JAX": small and cell in TABLES["Models"].values() and not WORKLOADS[cell.workload].collate,
+    }
+    return stable.race(cell, [name for name in names if takes_part.get(name, True)], rounds)
+
+
+def ratio(outcomes: dict[str, Outcome], name: str, other: str) -> float | None:
+    """Turn by turn, since the machine's speed drifts."""
+    if not all(each in outcomes and outcomes[each].turns for each in (name, other)):
+        return None
+    return statistics.median(a / b for a, b in zip(outcomes[name].turns, outcomes[other].turns, strict=True))
+
+
+def row_of(name: str, outcomes: dict[str, Outcome]) -> list[str]:
+    timed = {contender: outcome for contender, outcome in outcomes.items() if outcome.turns}
+    fastest = min((peer for peer in PEERS if peer in timed), key=lambda peer: timed[peer].seconds, default="")
+    pairs = [("eager", "hand"), ("eager", fastest), ("compiled", fastest)]
+    to_hand, to_peer, compiled = ratios = [ratio(outcomes, *pair) for pair in pairs]
+    hand, eager = timed.get("hand"), timed.get("eager")
+    missed = {
+        "hand": to_hand and to_hand > 1.05,
+        "peer": to_peer and to_peer > 1,
+        "memory": hand and eager and eager.memory - eager.copied > 1.1 * hand.memory,
+        "2x": hand and fastest and hand.seconds < SHORT_STEP and (compiled or to_peer or 0) > 0.5,
+        "JAX": name == "mlp-small" and (ratio(outcomes, "compiled", "JAX") or 0) > 1,
+    }
+    times = [f"{1e6 * timed[each].seconds:,.0f}" if each in timed else "" for each in CONTENDERS]
+    misses = ", ".join(target for target, miss in missed.items() if miss)
+    return [name, *times, *(f"{each:.2f}" if each else "" for each in ratios), misses]
+
+
+def remarks(name: str, outcomes: dict[str, Outcome]) -> list[str]:
+    found = [f"{name}, {contender}: {each.remark}" for contender, each in outcomes.items() if each.remark]
+    if hand := outcomes.get("hand"):
+        found += [
+            f"{name}, {contender}: OTHER WORK: its loss is {each.loss:.6g}, and the hand loop's {hand.loss:.6g}"
+            for contender, each in outcomes.items()
+            if each.turns and not each.agrees_with(hand)
+        ]
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cells", nargs="*", default=[""])
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--cpu-time", action="store_true", help="count processor time, as on a busy machine")
+    arguments = parser.parse_args()
+    results: dict[str, dict[str, Outcome]] = {}
+
+    def timed(cells: dict[str, Cell]) -> Any:
+        for name, cell in cells.items():
+            results[name] = measure(stable, cell, arguments.only, arguments.rounds)
+            yield row_of(name, results[name])
+
+    header = ["", *CONTENDERS, "eager ÷ hand", "eager ÷ peer", "compiled ÷ peer", "misses"]
+    with Stable(arguments.only, arguments.device, arguments.cpu_time) as stable:
+        for title, cells in TABLES.items():
+            if chosen := {name: cell for name, cell in cells.items() if any(part in name for part in arguments.cells)}:
+                show(f"{title}: µs a step", header, timed(chosen), arguments.device)
+    memory = (
+        [name, *(f"{found[each].memory / 2**20:,.0f}" if each in found else "" for each in CONTENDERS)]
+        for name, found in results.items()
+    )
+    show("Peak memory, MiB", ["", *CONTENDERS], memory, arguments.device)
+    print("", *(remark for pair in results.items() for remark in remarks(*pair)), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
