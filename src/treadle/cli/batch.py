@@ -16,7 +16,7 @@ from treadle.jobs.space import parse_space
 from treadle.jobs.sweep import Sweep, check_size, draws, grid
 from treadle.runs.files import write_bytes
 from treadle.runs.jobfile import Job, job_files
-from treadle.runs.table import read_goal
+from treadle.runs.run import parse_rule
 from treadle.runs.table import table as compare
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Sweeping(Working):
             raise UsageError("--trials goes with --method random or optuna, and they need it")
         if not self.space and (self.trials or not self.seeds):
             raise UsageError("name the settings to sweep as NAME=VALUES, such as lr=0.1,0.01")
-        read_goal(self.goal)
+        parse_rule(self.goal)
         if self.method == "optuna" and self.write_only:
             raise UsageError("optuna needs results to choose its points, so it cannot go with --write-only")
         check_size((self.trials or 1) * (self.seeds or 1))

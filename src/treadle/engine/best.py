@@ -6,16 +6,9 @@ from typing import Any
 
 from treadle.engine.options import listed
 from treadle.errors import UsageError
+from treadle.runs.run import parse_rule
 
 DEFAULT = "min:valid/loss"
-
-
-def parse_rule(rule: Any) -> tuple[int, str]:
-    """A rule's sign, with which lower is better, and its metric."""
-    direction, _, name = str(rule).partition(":")
-    if direction not in ("min", "max") or not name:
-        raise UsageError(f'{rule!r} must say which way is better, as "min:valid/loss" and "max:valid/accuracy" do')
-    return (1 if direction == "min" else -1), name
 
 
 def score_of(rule: str, scores: Mapping[str, Any]) -> float:

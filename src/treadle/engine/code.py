@@ -38,10 +38,7 @@ def digest(function: Any, outside: bool = False) -> str:
     marks = [_mark(each.__code__) for each in helpers]
     more = [f"{each.__qualname__}:{_mark(each.__code__)}" for each in everything if each not in helpers]
     for each in everything:
-        given += [
-            *(each.__defaults__ or ()),
-            *(each.__kwdefaults__ or {}).values(),
-        ]
+        given += [*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()]
         given += _named(each) if outside else []
     if values := [value for value in given if _is_plain(value)]:
         more.append(f"{VALUES}:{_hash(values)}")

@@ -17,7 +17,7 @@ from treadle.runs.run import FORMAT, RECORD
 if TYPE_CHECKING:
     from treadle.engine.session import Session
 
-COMPARED = ("accumulate", "shuffle", "clip", "average", "patience")
+COMPARED = ("accumulate", "shuffle", "average", "patience")
 NOT_SHOWN = ("run", "valid", "score", "hooks", "sinks", "config", "notes", "allow", "quiet", "profile")
 SHOWN_PLAN = ("channels_last", "compile_from", "why")
 BATCHING = ("batch_size", "data", "seed", "shuffle")
@@ -36,10 +36,11 @@ class Record:
                 f"config must be a dict, a dataclass or a namespace, not a {type(options.config).__name__}"
             )
         names = {optimizer: name for name, optimizer in session.state.optimizers.items()}
+        self._clip: Any = options.clip
+        if isinstance(options.clip, Mapping):
+            self._clip = {names.get(key, key): clip for key, clip in options.clip.items() if clip is not None} or None
         facts = {name: getattr(options, name) for name in COMPARED} | {
-            "clip": {names.get(key, key): clip for key, clip in options.clip.items()}
-            if isinstance(options.clip, dict)
-            else options.clip,
+            "clip": self._clip,
             "seed": session.seed,
             "precision": session.precision,
             "batch_size": options.batch_size if session.feed.source.batch_size is None else None,
@@ -72,9 +73,7 @@ class Record:
         return self._identity
 
     def same_batches(self, earlier: Identity) -> bool:
-        return not identity.touches(
-            [key for key in differences(earlier, self._facts) if key.startswith(BATCHING)], *BATCHING
-        )
+        return not any(key.partition(".")[0] in BATCHING for key in differences(earlier, self._facts))
 
     def refuse_changes(self, saved: dict[str, Any], has_best: bool) -> None:
         """Against run.json, so that a change which was once accepted need not be allowed again."""
@@ -124,30 +123,21 @@ class Record:
             field.name: getattr(options, field.name) for field in fields(options) if field.name not in NOT_SHOWN
         }
         settings |= {name: repr(settings[name]) for name in ("log", "validate", "save")}
-        settings |= {"seed": session.seed, "keep": self.keep, "init": self._facts.get("init")}
+        settings |= {"seed": session.seed, "keep": self.keep, "clip": self._clip, "init": self._facts.get("init")}
         settings |= {"schedule": {name: each.describe() for name, each in session.rates.schedules.items()}}
-        settings["clip"] = (
-            self._facts.get("clip")
-            or {key[5:]: clip for key, clip in self._facts.items() if key.startswith("clip.")}
-            or None
-        )
         settings["optimizers"] = {
             name: {"type": type(optimizer).__name__, **session.rates.on_entry[name][0]}
             for name, optimizer in session.state.optimizers.items()
             if name in session.rates.on_entry
         }
+        updates = {name: {key: plan[key] for key in SHOWN_PLAN} for name, plan in session.updates.plans().items()}
         record = {
             "format": FORMAT,
             "settings": as_json(settings),
             "config": self.config,
             "notes": as_json(options.notes or {}),
             "total": session.total,
-            "plan": self.plan
-            | {
-                "updates": {
-                    name: {key: plan[key] for key in SHOWN_PLAN} for name, plan in session.updates.plans().items()
-                }
-            },
+            "plan": self.plan | {"updates": updates},
             "identity": self.identity(),
             "losses": self.losses,
             "provenance": self._provenance,

@@ -152,10 +152,8 @@ class Saver:
         steps, keep = checkpoints.steps(run), self._session.record.keep
         old = [] if keep == "all" else [step for step in steps[:-keep] if step not in best]
         held = holds.held_steps(run, steps) if old else set()
-        for place in [
-            run / checkpoints.FOLDER / START,
-            *(checkpoints.place(run, step) for step in old if step not in held),
-        ]:
+        gone = [checkpoints.place(run, step) for step in old if step not in held]
+        for place in [run / checkpoints.FOLDER / START, *gone]:
             if place.exists():
                 checkpoints.remove(place)
 

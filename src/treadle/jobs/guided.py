@@ -15,7 +15,7 @@ from treadle.jobs.sweep import Point, Sweep, draws
 from treadle.runs.jobfile import Job
 from treadle.runs.outcomes import results
 from treadle.runs.run import open as open_run
-from treadle.runs.table import read_goal
+from treadle.runs.run import parse_rule
 
 with needs_extra("optuna"):
     import optuna
@@ -90,7 +90,7 @@ class Guided:
         return statistics.fmean(self._scores[job.path] for job in jobs)
 
     def _result(self, job: Job) -> float:
-        metric, sign = read_goal(self._goal)
+        sign, metric = parse_rule(self._goal)
         found = results(open_run(job.run))
         if metric not in found:
             raise UsageError(f"--goal names {metric}, but {job.run} has only: {', '.join(found)}")

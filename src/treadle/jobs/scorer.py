@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.sources import as_source
-from treadle.engine.best import parse_rule, score_of
+from treadle.engine.best import score_of
 from treadle.engine.scoring import Sets, evaluate
 from treadle.errors import UsageError
 from treadle.metrics.plateau import has_stalled
 from treadle.runs.history import finite
-from treadle.runs.run import Run
+from treadle.runs.run import Run, parse_rule
 
 if TYPE_CHECKING:
     from treadle.jobs.validator import Rules, Scores

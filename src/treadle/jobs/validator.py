@@ -16,7 +16,7 @@ from treadle.runs.checkpoints import Damaged
 from treadle.runs.files import write_json
 from treadle.runs.folder import existing_record
 from treadle.runs.lock import Lock
-from treadle.runs.run import ACTIVE, RECORD, Run
+from treadle.runs.run import ACTIVE, RECORD, Run, parse_rule
 
 Scores = dict[int, dict[str, Any]]
 POLL = 0.2
@@ -44,8 +44,7 @@ class Rules:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]{0,99}", self.name):
             raise UsageError(f"a validator's name is up to 100 letters, digits, dots and dashes, not {self.name!r}")
-        if not re.fullmatch("(min|max):.+", self.best):
-            raise UsageError(f"best must be min:METRIC or max:METRIC, not {self.best!r}")
+        parse_rule(self.best)
         for name, least in (("patience", 1), ("stall", 3), ("hold", 0), ("linger", 0)):
             if (value := getattr(self, name)) is not None and not value >= least:
                 raise UsageError(f"{name} must be at least {least}, not {value}")

@@ -169,6 +169,14 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def parse_rule(rule: Any) -> tuple[int, str]:
+    """Of a rule such as "max:valid/accuracy", the sign with which lower is better, and the metric."""
+    direction, _, name = str(rule).partition(":")
+    if direction not in ("min", "max") or not name:
+        raise UsageError(f"{rule!r} must say which way is better, as min:METRIC or max:METRIC")
+    return (1 if direction == "min" else -1), name
+
+
 def _weights(checkpoint: Path, name: str | None, raw: bool) -> dict[str, Any]:
     modules = checkpoints.manifest(checkpoint)["modules"]
     name = name or (modules[0] if len(modules) == 1 else "model")

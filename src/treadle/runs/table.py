@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from treadle.errors import UsageError
 from treadle.runs.outcomes import Outcome, Runs, outcomes
+from treadle.runs.run import parse_rule
 
 REPEATS = ("seed", "fold")
 FOLD_FACTS = ("data.", "valid.", "schedule.steps")
@@ -107,7 +108,7 @@ def table(
     _require("setting", settings, known)
     results = list(dict.fromkeys(name for outcome in found for name in outcome.results))
     shown = _usual(results) if metrics is None else _names(metrics)
-    metric, sign = read_goal(sort) if sort else (None, 1)
+    sign, metric = parse_rule(sort) if sort else (1, None)
     if metric and metric not in shown:
         shown.insert(0, metric)
     if results:
@@ -117,14 +118,6 @@ def table(
     if metric:
         rows.sort(key=lambda row: _order(sign * row.metrics[metric].mean if metric in row.metrics else None))
     return Table(settings, shown, rows)
-
-
-def read_goal(goal: str) -> tuple[str, int]:
-    """The metric, and the sign that makes lower better."""
-    direction, _, metric = goal.partition(":")
-    if direction not in ("min", "max") or not metric:
-        raise UsageError(f"expected min:METRIC or max:METRIC, such as min:valid/loss, not {goal!r}")
-    return metric, 1 if direction == "min" else -1
 
 
 def _quoted_if_odd(text: str) -> str:
