@@ -88,12 +88,9 @@ class Record:
         if has_best and old != new:  # the old rule's checkpoint would go, and a new rule has not seen the past
             changes["best"] = (old, new)
         for name, done in (("steps", session.number), ("epochs", session.epoch)):
-            if (
-                (limit := getattr(options, name)) is not None
-                and limit < done
-                and as_json(limit) != self._previous["settings"][name]
-            ):
-                changes[name] = (f"{self._previous['settings'][name]}, with {done} begun,", limit)
+            limit, before = getattr(options, name), self._previous["settings"][name]
+            if limit is not None and limit < done and as_json(limit) != before:
+                changes[name] = (before, limit)
         refuse_unless_allowed(changes, options.allow)
         for key, (was, now) in list(changes.items())[: identity.MOST_NAMED]:
             session.console.say(f"Continuing with a change: {key} was {was} and is now {now}.")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import treadle
 from treadle.recipes import COMMANDS
+from treadle.recipes.bounds import Bounded
 from treadle.recipes.settings import build, checked, plain
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _NOT_KEYWORDS = ("data", "ranks", "tensorboard")
 
 
 @dataclass(kw_only=True)
-class Training:
+class Training(Bounded):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
     PATHS: ClassVar[tuple[str, ...]] = ("data",)
     """Text settings that may name a file or folder. If it exists, its absolute path is saved."""
@@ -85,20 +86,12 @@ class Training:
     def __post_init__(self) -> None:
         self.at_least(1, "epochs", "steps", "batch_size", "accumulate", "ranks", "patience")
         self.at_least(0, "workers")
-        if not 0 <= self.seed < 2**63:
-            raise treadle.UsageError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}")
+        self.within(0, 2**63 - 1, "seed")
         for name in _TRIGGERS:
             self._period(name)
         for name in self.PATHS:
             if isinstance(path := getattr(self, name), str):
                 setattr(self, name, os.path.expanduser(path))  # no shell has seen a config file
-
-    def at_least(self, least: float, *names: str) -> None:
-        """Refuse any of these settings that is set and smaller."""
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not value >= least:
-                raise treadle.UsageError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
 
     @classmethod
     def of(cls, run: "Run") -> Self:

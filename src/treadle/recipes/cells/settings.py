@@ -1,12 +1,12 @@
 """The settings of the three `treadle cells` commands."""
 
 import math
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from treadle import UsageError, vision
+from treadle.recipes.bounds import Bounded
 from treadle.recipes.cells.genotype import MAX_NODES
 from treadle.recipes.training import Training
 
@@ -70,12 +70,6 @@ class Shared(Training):
     def load(self) -> "vision.Images":
         return vision.load_images(self.data, self.image_size, self.valid_size)
 
-    def below(self, limit: float, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not value < limit:
-                raise UsageError(f"--{name.replace('_', '-')} must be below {limit}, not {value}")
-
 
 @dataclass(kw_only=True)
 class Search(Shared):
@@ -129,7 +123,7 @@ class Retraining(Shared):
 
 
 @dataclass(kw_only=True)
-class Show:
+class Show(Bounded):
     genotype: str = field(metadata={"positional": True})
     """DARTS_V1, DARTS_V2, random:SEED, Genotype(...) text, a file that holds such text, or a run."""
     channels: int = 36
@@ -146,12 +140,4 @@ class Show:
     """Draw the cells in this HTML file."""
 
     def __post_init__(self) -> None:
-        if not 1 <= self.classes <= MAX_CLASSES:
-            raise UsageError(f"--classes must be from 1 to {MAX_CLASSES}, not {self.classes}")
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        match = re.fullmatch(r"(\d{1,4})x(\d{1,4})x(\d{1,4})", self.input.strip().lower())
-        if not match or not int(match[1]):
-            raise UsageError(f"--input must be like 3x32x32, with each number from 1 to 9999, not {self.input!r}")
-        return int(match[1]), int(match[2]), int(match[3])
+        self.within(1, MAX_CLASSES, "classes")

@@ -1,5 +1,6 @@
 """`treadle cells show`."""
 
+from treadle.recipes.bounds import image_shape
 from treadle.recipes.cells.drawing import cells_section, state_name
 from treadle.recipes.cells.parsing import read_genotype
 from treadle.recipes.cells.settings import Show
@@ -8,7 +9,7 @@ from treadle.recipes.cells.size import measure
 
 def show(settings: Show) -> None:
     genotype = read_genotype(settings.genotype)
-    size = measure(genotype, settings.channels, settings.layers, settings.shape, settings.classes)
+    size = measure(genotype, settings.channels, settings.layers, image_shape(settings.input), settings.classes)
     print(genotype.text(nested=settings.nested))
     for kind, cell in genotype.cells.items():
         print(f"\n{kind} cell")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from treadle import UsageError
+from treadle.recipes.bounds import Bounded
 from treadle.recipes.sequence.layout import Layout
 from treadle.recipes.training import Training
 
@@ -89,11 +90,10 @@ class Train(Training):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "chunk_size", "sample_rate", "valid_segments")
+        self.at_least(1, "chunk_size", "valid_segments")
         self.at_least(0, "dropout", "rate", "beta2", "weight_decay", "norm_penalty", "decay_patience", "sample_every")
-        for name, bound in (("dropout", 1), ("beta2", 1), ("sample_rate", MAX_RATE + 1)):
-            if getattr(self, name) >= bound:
-                raise UsageError(f"--{name.replace('_', '-')} must be below {bound}, not {getattr(self, name)}")
+        self.below(1, "dropout", "beta2")
+        self.within(1, MAX_RATE, "sample_rate")
         if min(self.io_sizes, default=1) < 1:
             raise UsageError(f"--io-sizes must be numbers from 1, or [] for none, not {self.io_sizes}")
         if (widest := max([*self.widths, *self.io_sizes], default=1)) > MAX_WIDTH:
@@ -112,7 +112,7 @@ class Train(Training):
 
 
 @dataclass(kw_only=True)
-class Sample:
+class Sample(Bounded):
     run: Path = field(metadata={"positional": True})
     """The folder of a `sequence train` run."""
     primer: str = ""
@@ -131,5 +131,4 @@ class Sample:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise UsageError(f"--temperature must be a finite number from 0, not {self.temperature}")
-        if self.length is not None and not 0 <= self.length <= MAX_LENGTH:
-            raise UsageError(f"--length must be from 0 to {MAX_LENGTH:,}, not {self.length}")
+        self.within(0, MAX_LENGTH, "length")

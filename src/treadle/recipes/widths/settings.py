@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from treadle import UsageError
+from treadle.recipes.bounds import Bounded
 from treadle.recipes.training import Training
 from treadle.vision import NAMES
 
@@ -23,14 +23,6 @@ _PAPER = {
     "with_uniform": True,
 }
 _UNTIL_PATIENCE_ENDS = 100_000
-
-
-def _within(settings: Any, least: float, most: float, *names: str) -> None:
-    for name in names:
-        value = getattr(settings, name)
-        if value is not None and not (least <= value <= most and math.isfinite(value)):
-            limits = f"a finite number of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise UsageError(f"--{name.replace('_', '-')} must be {limits}, not {value}")
 
 
 @dataclass(kw_only=True)
@@ -82,10 +74,11 @@ class Weights(Training):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "calibration", "image_size", "train_size", "valid_size", "page_every")
-        _within(self, 0, math.inf, "rate", "decay", "crop")
-        _within(self, 0, 0.999, "momentum")
-        _within(self, 1, MAX_BLOCKS, "blocks")
-        _within(self, 0, MAX_RATIOS, "random_paths")
+        self.at_least(0, "rate", "decay", "crop")
+        self.below(math.inf, "rate", "decay", "crop")
+        self.within(0, 0.999, "momentum")
+        self.within(1, MAX_BLOCKS, "blocks")
+        self.within(0, MAX_RATIOS, "random_paths")
         if not (1 <= len(self.ratios) <= MAX_RATIOS and all(0 < ratio <= 1 for ratio in self.ratios)):
             raise UsageError(f"--ratios must be 1 to {MAX_RATIOS} numbers above 0 and at most 1, not {self.ratios}")
         if len({max(1, math.floor(64 * ratio)) for ratio in self.ratios}) < len(self.ratios):
@@ -172,9 +165,10 @@ class Search(Weights):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "search_batch", "parts", "job_epochs")
-        _within(self, 0, math.inf, "penalty", "alpha_rate", "shared_epochs", "replica_epochs")
-        _within(self, 1 + (self.estimator == "leave-one-out"), MAX_SAMPLES, "samples")
-        _within(self, 0, MAX_JOBS, "jobs")
+        self.at_least(0, "penalty", "alpha_rate", "shared_epochs", "replica_epochs")
+        self.below(math.inf, "penalty", "alpha_rate", "shared_epochs", "replica_epochs")
+        self.within(1 + (self.estimator == "leave-one-out"), MAX_SAMPLES, "samples")
+        self.within(0, MAX_JOBS, "jobs")
         for name in ("budget", "baseline_ratio"):
             if (share := getattr(self, name)) is not None and not 0 < share <= 1:
                 raise UsageError(f"--{name.replace('_', '-')} is a share, above 0 and at most 1, not {share}")
@@ -222,7 +216,7 @@ class Export:
 
 
 @dataclass(kw_only=True)
-class Show:
+class Show(Bounded):
     path: str
     """Widths such as 16,12,..., a ratio such as 0.5, or a run. A search's run also shows its jobs' results."""
     input: str | None = None
@@ -235,13 +229,5 @@ class Show:
     """Also list each convolution."""
 
     def __post_init__(self) -> None:
-        _within(self, 1, MAX_CLASSES, "classes")
-        _within(self, 1, MAX_BLOCKS, "blocks")
-
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        if self.input is None:
-            return None
-        if not re.fullmatch(r"[1-9]\d{0,3}(x[1-9]\d{0,3}){2}", sides := self.input.strip().lower()):
-            raise UsageError(f"--input must be like 3x32x32, with each number from 1 to 9999, not {self.input!r}")
-        return tuple(map(int, sides.split("x")))
+        self.within(1, MAX_CLASSES, "classes")
+        self.within(1, MAX_BLOCKS, "blocks")

@@ -1,8 +1,7 @@
 """`treadle widths show`."""
 
-from typing import Any
-
 from treadle import UsageError
+from treadle.recipes.bounds import image_shape
 from treadle.recipes.widths import results
 from treadle.recipes.widths.paths import SEARCH, numbers_in, read_path, recipe_of, run_at, space_of
 from treadle.recipes.widths.settings import Show
@@ -13,7 +12,7 @@ def show(settings: Show) -> None:
     words = numbers_in(settings.path)
     run = None if words else run_at(settings.path)
     usual = space_of(run) if run else Space(blocks=_blocks(len(words or ())))
-    shape: Any = settings.shape or usual.shape
+    shape = usual.shape if settings.input is None else image_shape(settings.input)
     space = Space(shape, settings.classes or usual.classes, settings.blocks or usual.blocks)
     path = read_path(settings.path, space)
     print(f"path        {text(path)}")
