@@ -10,7 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from treadle.runs.redaction import command, redacted
+
 MAX_DIFF = 1_000_000
+SECRET_FILES = ("*.env", "*.env.*", "*.envrc", "*secret*", "*credential*", "*.netrc", "*.pem", "*.key", "*id_rsa")
 LIBRARIES = ("treadle", "torch", "numpy", "safetensors")
 
 
@@ -29,14 +32,20 @@ def provenance(devices: list[str]) -> dict[str, Any]:
     versions = {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
     commit = _git("rev-parse", "HEAD")
     return {
-        "command": sys.argv,
+        "command": command(),
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "devices": devices,
         "versions": {"python": platform.python_version(), **versions},
-        "git": commit and {"commit": commit.strip(), "diff": _git("diff", "--no-ext-diff", "--no-textconv", "HEAD")},
+        "git": commit and {"commit": commit.strip(), "diff": _diff()},
     }
+
+
+def _diff() -> str | None:
+    left_out = [f":(top,exclude,icase){pattern}" for pattern in SECRET_FILES]
+    diff = _git("diff", "--no-color", "--no-ext-diff", "--no-textconv", "HEAD", "--", ":(top)", *left_out)
+    return diff and redacted(diff)
 
 
 def _git(*arguments: str) -> str | None:
