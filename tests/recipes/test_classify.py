@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -167,6 +168,43 @@ def test_predict_needs_only_the_run_and_takes_any_size(colours, capsys):
     run_command(f"predict {colours} new/red/0.png --top 9 --json --checkpoint best")
     chances = json.loads(capsys.readouterr().out)["classes"]
     assert next(iter(chances)) == "red" and len(chances) == 3 and sum(chances.values()) == pytest.approx(1)
+
+
+def test_an_everyday_folder_trains_and_predicts_as_the_clean_one(capsys, monkeypatch):
+    names = ["猫\u3000白", "vélo", "گل\u200cها"]
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    ways = {
+        "PNG": lambda picture, path: picture.convert("RGBA").save(path),
+        "gif": lambda picture, path: picture.convert("P").save(path),
+        "Tiff": lambda picture, path: picture.convert("CMYK").save(path),
+        "pgm": lambda picture, path: Image.fromarray(np.asarray(picture, np.uint16) * 257).save(path),
+        "png": lambda picture, path: picture.rotate(90, expand=True).save(path, exif=exif),
+    }
+    noise = np.random.default_rng(0)
+    for name in names:
+        clean, messy = Path("clean", name), Path("messy", unicodedata.normalize("NFD", name))
+        clean.mkdir(parents=True), messy.mkdir(parents=True)
+        for index, (suffix, write) in enumerate(ways.items()):
+            picture = Image.fromarray(noise.integers(256, size=(9 + index, 30 - index), dtype=np.uint8))
+            picture.convert("RGB").save(clean / f"{index}.png")
+            write(picture, messy / f"{index}.{suffix}")
+    strays = [f"{messy.name}/{name}" for name in (".DS_Store", "._0.png", "Thumbs.db", ".ipynb_checkpoints/0.png")]
+    for name in (*strays, "__MACOSX/a/0.png", "$RECYCLE.BIN/0.png", "README.txt"):
+        Path("messy", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("messy", name).write_text("stray")
+
+    answers = []
+    for folder in ("clean", "../messy"):
+        monkeypatch.chdir(folder)
+        run_command(f"{SMALL} --data . --image-size 8 --steps 3 --run runs/a")
+        run_command("resume runs/a")  # runs/ now stands among the classes
+        run_command("predict runs/a .")
+        rows = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
+        assert {Path(row[0]).is_file() and row[1] in names for row in rows} == {True} and len(rows) == 15
+        answers.append([row[1:] for row in rows])
+    assert_same_run("../clean/runs/a", "runs/a")
+    assert answers[0] == answers[1]
 
 
 def test_predict_prints_any_class_in_any_encoding(colours, monkeypatch):

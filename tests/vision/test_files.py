@@ -1,7 +1,6 @@
 """Image folders and .npz files."""
 
 import struct
-import unicodedata
 import zlib
 from pathlib import Path
 
@@ -50,13 +49,37 @@ def test_every_mode_gives_the_same_pixels(name, picture):
 
 def test_transparent_pixels_are_white():
     assert (read_pictures([save("a.png", Image.new("RGBA", (2, 2), (9, 0, 0, 0)))]) == 255).all()
+    deep = save("b.png", Image.fromarray(GREY.astype(np.uint16) * 257), transparency=5 * 257)
+    assert (read_pictures([deep]) == np.where(GREY == 5, 255, GREY)).all()
 
 
-def test_a_photo_taken_sideways_is_stood_up():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    path = save("photo.JPG", Image.fromarray(np.rot90(GREY)), exif=exif, quality=100)
-    assert np.abs(read_pictures([path], grey=True)[0, 0] - GREY.astype(int)).max() <= 2
+@pytest.mark.parametrize(("suffix", "options"), [("JPG", {"quality": 100}), ("png", {}), ("tif", {})])
+def test_a_photo_is_stood_up_however_it_was_taken(suffix, options):
+    stored = [GREY, GREY[:, ::-1], GREY[::-1, ::-1], GREY[::-1], GREY.T, np.rot90(GREY), GREY[::-1, ::-1].T]
+    for orientation, pixels in enumerate([*stored, np.rot90(GREY, -1)], 1):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        path = save(f"photo.{suffix}", Image.fromarray(pixels), exif=exif, **options)
+        assert np.abs(read_pictures([path], grey=True)[0, 0] - GREY.astype(int)).max() <= 2
+
+
+def test_a_tag_of_the_wrong_type_does_not_spoil_a_photo():
+    sideways, resolution_as_text = struct.pack("<HHII", 0x0112, 3, 1, 6), struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + sideways + resolution_as_text + bytes(4)
+    assert read_pictures([save("a.jpg", Image.fromarray(np.rot90(GREY)), exif=exif)]).shape == (1, 3, 6, 8)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.int32])
+def test_pixels_with_no_fixed_range_are_refused(kind):
+    with pytest.raises(UsageError, match=r"a\.tif.*no fixed range"):
+        read_pictures([save("a.tif", Image.fromarray(GREY.astype(kind)))])
+
+
+def test_small_values_in_16_bits_are_not_trained_on_as_black():
+    for name in "ab":
+        save(f"data/{name}/0.png", Image.fromarray(GREY.astype(np.uint16)))
+    with pytest.raises(UsageError, match="every image in data is black"):
+        load_images("data")
 
 
 def test_mixed_sizes_are_cut_about_the_centre():
@@ -92,14 +115,8 @@ def test_a_damaged_picture_is_read_or_refused_by_name(suffix):
     assert refused
 
 
-def test_stray_and_hidden_files_are_passed_over():
-    folder(classes=("car", "train", unicodedata.normalize("NFD", "vélo")))
-    for name in ("car/.DS_Store", "car/._0.png", "car/Thumbs.db", "README.txt", ".git/x.png", "__MACOSX/car/0.png"):
-        Path("data", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("data", name).write_text("stray")
-    data = load_images("data")
-    assert data.classes == ["car", "train", "vélo"] and data.shape == (1, 6, 8)
-    assert torch.cat([data.train[1], data.valid[1], data.test[1]]).bincount().tolist() == [5, 5, 5]
+def test_a_class_may_be_named_train_or_runs():
+    assert load_images(folder(classes=("car", "runs", "train"))).classes == ["car", "runs", "train"]
 
 
 def test_a_folder_keeps_its_own_split():

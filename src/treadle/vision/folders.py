@@ -7,8 +7,11 @@ from unicodedata import normalize
 import numpy as np
 
 from treadle.errors import UsageError
+from treadle.runs.run import RECORD, STATUS
 from treadle.vision.parts import PART_NAMES, Parts
-from treadle.vision.pictures import SUFFIXES, read_pictures
+from treadle.vision.pictures import FORMATS, SUFFIXES, read_pictures
+
+STRAY_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__")
 
 
 def read_folder(root: Path, size: tuple[int, int] | None) -> Parts:
@@ -22,6 +25,8 @@ def read_folder(root: Path, size: tuple[int, int] | None) -> Parts:
     ]
     parts, labels, paths = zip(*rows, strict=True)
     images = read_pictures(paths, size)
+    if not images.any():
+        raise UsageError(f"every image in {root} is black; if they have 16 bits, scale their values up to 65,535")
     if all((image == image[0]).all() for image in images):
         images = images[:, :1]
     chosen = {part: np.array(parts) == part for part in found}
@@ -39,7 +44,7 @@ def image_files(folder: Path) -> list[Path]:
         folders[:] = sorted(filter(_visible, folders))
         files += [Path(parent, name) for name in names if _visible(name) and Path(name).suffix.lower() in SUFFIXES]
     if not files:
-        raise UsageError(f"{folder} holds no images")
+        raise UsageError(f"{folder} holds no images (the formats are {', '.join(FORMATS)})")
     return sorted(files, key=lambda path: normalize("NFC", str(path)))
 
 
@@ -48,11 +53,17 @@ def _raise(error: OSError) -> None:
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
+    return not name.startswith(".") and name not in STRAY_FOLDERS
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and _visible(path.name))
+    return sorted(path for path in folder.iterdir() if path.is_dir() and _visible(path.name) and not _is_runs(path))
+
+
+def _is_runs(folder: Path) -> bool:
+    """What training leaves among the classes after `--data .`."""
+    places = [folder, *folder.iterdir()] if folder.name == "runs" else [folder]
+    return any((place / RECORD).exists() and (place / STATUS).exists() for place in places)
 
 
 def _part_folders(root: Path) -> dict[str, Path]:

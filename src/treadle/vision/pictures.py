@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from treadle.errors import UsageError
 from treadle.vision.parts import check_fits
@@ -20,6 +20,16 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 # HEIC cannot be read, and is listed so that such photos are refused by name and not passed over.
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif"}
 SUFFIXES |= {".ppm", ".pgm", ".pbm", ".pnm"}
+# By EXIF orientation. ImageOps.exif_transpose also rewrites the other tags, and fails on the odd ones of some cameras.
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def read_pictures(paths: Sequence[Path], size: tuple[int, int] | None = None, grey: bool = False) -> np.ndarray:
@@ -58,14 +68,17 @@ def _fit(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
 def _read(path: Path, size: tuple[int, int] | None) -> Image.Image:
     try:
         Image.init()
-        with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
+        # Given a name, Pillow maps a plain TIFF into memory, and scrambles it if it lies sideways.
+        with open(path, "rb") as content, Image.open(content, formats=[f for f in FORMATS if f in Image.OPEN]) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if size is None and max(file.size) > LARGEST_KEPT:
                 size = (LARGEST_KEPT, LARGEST_KEPT)
             if size:
                 file.draft(None, (2 * max(size),) * 2)  # a JPEG then decodes at a fraction of its size
-            picture = _rgb(ImageOps.exif_transpose(file))
+            picture = _rgb(file)
+            if (orientation := file.getexif().get(ExifTags.Base.Orientation)) in UPRIGHT:
+                picture = picture.transpose(UPRIGHT[orientation])
     except Image.DecompressionBombError as error:
         raise UsageError(f"{path} has more than {MAX_PIXELS:,} pixels; scale it down") from error
     except Image.UnidentifiedImageError as error:
@@ -76,10 +89,11 @@ def _read(path: Path, size: tuple[int, int] | None) -> Image.Image:
 
 
 def _rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode == "F":
-        raise ValueError("its pixels are floating point, with no fixed range; save it with 8 or 16 bits")
+    if picture.mode == "F" or (picture.mode, picture.format) == ("I", "TIFF"):
+        raise ValueError("its pixels are floating point, signed or 32-bit, with no fixed range; use 8 or 16 bits")
     if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
-        picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+        deep = np.asarray(picture)
+        picture = Image.fromarray(np.where(deep == picture.info.get("transparency"), 255, deep >> 8).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")

@@ -1,6 +1,7 @@
 """`treadle predict`: classes for image files, from the run's folder alone."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from treadle.recipes.classify.settings import Predict
 from treadle.recipes.training import package_of, saved
 
 FILES_AT_ONCE = 4096
+# Not str.isprintable, which also fails the joiners and spaces of Persian, Japanese and macOS's screenshots.
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]")
 
 
 def predict(settings: Predict) -> None:
@@ -34,4 +37,4 @@ def predict(settings: Predict) -> None:
 
 def _line(file: Path, answers: dict[str, float]) -> str:
     cells = [str(file), *(cell for name, chance in answers.items() for cell in (name, f"{chance:.3f}"))]
-    return "\t".join(cell if cell.isprintable() else repr(cell) for cell in cells)
+    return "\t".join(repr(cell) if CONTROL.search(cell) else cell for cell in cells)
