@@ -16,6 +16,8 @@ from treadle.cli.flags import as_flags, read_flags
 from treadle.recipes.settings import build
 from treadle.recipes.training import Training
 
+BOMB = ["&a0 [1]", *(f"&a{level + 1} [{', '.join([f'*a{level}'] * 9)}]" for level in range(12))]
+
 
 @dataclass(kw_only=True)
 class Net:
@@ -91,6 +93,12 @@ def test_flags_may_stand_between_positionals(toy, capsys):
     assert "FILES must be given" in refusal(capsys, "toy", "look", "r")
 
 
+def test_a_shell_pattern_may_give_hundreds_of_files(toy):
+    names = [f"{number}.png" for number in range(250)]
+    assert main(["toy", "look", "r", *names]) == 0
+    assert toy.settings.files == list(map(Path, names))
+
+
 def test_flags_beat_the_config_which_beats_the_preset(toy):
     Path("c.yaml").write_text("rate: 1e-4\nbatch-size: 9\nseed: 4\n")
     assert main(["toy", "train", "--seed", "5", "--config", "c.yaml", "--preset", "paper"]) == 0
@@ -158,10 +166,13 @@ def test_a_mistake_gives_one_message(toy, capsys, arguments, words):
         pytest.param("rate: " + "[" * 30_000, "nested more than 8 deep", id="deep"),
         pytest.param("# padding\n" * 10_000, "larger than a config file may be", id="large"),
         ("rate: \0", "not UTF-8"),
+        ("# caf\udce9\n", "not UTF-8"),
+        pytest.param(f"periods: [{', '.join(BOMB)}]", "aliases", id="bomb"),
+        pytest.param(f'periods: "[{", ".join(BOMB)}]"', "periods must be a list", id="quoted bomb"),
     ],
 )
 def test_a_bad_config_is_refused_by_place_before_any_work(toy, capsys, text, words):
-    Path("c.yaml").write_text(text)
+    Path("c.yaml").write_text(text, errors="surrogateescape")
     assert words in refusal(capsys, "toy", "train", "--config", "c.yaml")
     assert toy.settings is None
 
@@ -174,6 +185,14 @@ def test_configs_as_people_save_them(toy, encoding):
     Path("c.yaml").write_bytes(text.encode(encoding))
     assert main(["toy", "train", "--config", "c.yaml"]) == 0
     assert toy.settings == Toy(rate=1e-4, quiet=True, primer="012", best=["max:a"], periods=(5, 6))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_as_programs_write_it(toy, encoding):
+    text = json.dumps({"primer": "é\t😀", "net": {"hidden_size": 3}, "rate": 1e-5}, indent="\t")
+    Path("c.JSON").write_text(text, encoding, newline="\r\n")
+    assert main(["toy", "train", "--config", "c.JSON"]) == 0
+    assert toy.settings == Toy(primer="é\t😀", net=Net(hidden_size=3), rate=1e-5)
 
 
 @given(

@@ -1,5 +1,6 @@
 """Config files. Only YAML's structure is read here: each value stays text until its setting's type converts it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,15 @@ def read_config(cls: type, path: Path) -> dict[str, Any]:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is larger than a config file may be ({MAX_BYTES:,} bytes)")
+    language = "JSON" if path.suffix.lower() == ".json" else "YAML"
     try:
-        _check_shape(content, path)
-        root = yaml.compose(content, yaml.BaseLoader)
+        text = content.decode(json.detect_encoding(content))
+        text = text.expandtabs() if language == "JSON" else text  # PyYAML takes no tab for a space
+        _check_shape(text, path)
+        root = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        raise UsageError(f"{_place(path, error.problem_mark)}: not valid YAML: {error.problem}") from error
-    except yaml.YAMLError as error:
+        raise UsageError(f"{_place(path, error.problem_mark)}: not valid {language}: {error.problem}") from error
+    except (yaml.YAMLError, UnicodeError, OverflowError) as error:
         raise UsageError(f"{path} is not UTF-8 or UTF-16 text: {str(error).splitlines()[0]}") from error
     # A recipe may also read its original's files, whose keys are in capitals.
     if hasattr(cls, "translate") and isinstance(root, yaml.MappingNode):
@@ -44,10 +48,10 @@ def _place(path: Path, mark: Any) -> str:
     return f"{path}, line {mark.line + 1}"
 
 
-def _check_shape(content: bytes, path: Path) -> None:
+def _check_shape(text: str, path: Path) -> None:
     """Runs on the stream of events, so it stops at the first excess and never recurses."""
     depth = 0
-    for event in yaml.parse(content, yaml.BaseLoader):
+    for event in yaml.parse(text, yaml.BaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise UsageError(f"{_place(path, event.start_mark)}: nested more than {MAX_DEPTH} deep")
@@ -83,5 +87,6 @@ def _text(node: yaml.Node, path: Path) -> Any:
         raise UsageError(f"{_place(path, node.start_mark)}: expected a value, not a section")
     if isinstance(node, yaml.SequenceNode):
         return [_text(item, path) for item in node.value]
-    unquoted = isinstance(node, yaml.ScalarNode) and not node.style
-    return None if unquoted and node.value in ("", "~", "null", "Null", "NULL") else node.value
+    if isinstance(node, yaml.ScalarNode) and node.style:  # JSON escapes an emoji as two halves, which PyYAML leaves so
+        return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    return None if node.value in ("", "~", "null", "Null", "NULL") else node.value
