@@ -44,6 +44,11 @@ class Images:
         _, channels, height, width = self.train[0].shape
         return channels, height, width
 
+    def shuffled(self, count: int | None = None) -> tuple[Tensor, Tensor]:
+        """The first training images of an order that is alike in every run. Folders come sorted by class."""
+        rows = torch.from_numpy(_fixed_order(len(self.train[1]))[:count])
+        return self.train[0][rows], self.train[1][rows]
+
     def __str__(self) -> str:
         channels, height, width = self.shape
         names = ", ".join(self.classes[:CLASSES_SHOWN]) + ", ..." * (len(self.classes) > CLASSES_SHOWN)
@@ -129,13 +134,17 @@ def _hold_out(part: Part, count: float, source: object) -> tuple[Part, Part]:
     count = max(1, round(count))
     if count > len(labels) - len(sizes):
         raise UsageError(f"{source} has too few images: {count} of {len(labels)} cannot be held out")
-    shuffled = np.random.RandomState(0).permutation(len(labels))  # NumPy never changes this stream
+    shuffled = _fixed_order(len(labels))
     order = shuffled[np.argsort(labels[shuffled], kind="stable")]
     # An image's place in its class, from 1/n to 1: the lowest go first, and those at 1 never.
     place = np.concatenate([np.arange(1, size + 1) / size for size in sizes])
     held = np.zeros(len(labels), bool)
     held[order[np.argsort(place, kind="stable")[:count]]] = True
     return (images[~held], labels[~held]), (images[held], labels[held])
+
+
+def _fixed_order(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)  # NumPy never changes this stream
 
 
 def _moments(images: np.ndarray) -> tuple[list[float], list[float]]:

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -34,7 +32,7 @@ class Task(Generic[Settings]):
                 f"The images' shorter side is {side}, so --crop must be below {side} and --cutout below {2 * side}."
             )
         if settings.train_size:
-            images = replace(images, train=_rows(images.train, _shuffled(images.train)[: settings.train_size]))
+            images = replace(images, train=images.shuffled(settings.train_size))
         return cls(settings, images)
 
     def keywords(self, recipe: str) -> dict[str, Any]:
@@ -46,9 +44,9 @@ class Task(Generic[Settings]):
 
     def halves(self) -> tuple[Batch, Batch]:
         """Two equal parts of the training images, drawn alike in every run. An odd image is left out."""
-        order = _shuffled(self.images.train)
-        half = len(order) // 2
-        return _rows(self.images.train, order[:half]), _rows(self.images.train, order[half : 2 * half])
+        half = len(self.images.train[1]) // 2
+        x, y = self.images.shuffled(2 * half)
+        return (x[:half], y[:half]), (x[half:], y[half:])
 
     def augmented(self, batch: Any) -> Any:
         if isinstance(batch, treadle.Batches):
@@ -74,12 +72,3 @@ class Task(Generic[Settings]):
 def scores(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
     return {"loss": F.cross_entropy(logits.float(), labels), "accuracy": hits[:, 0], "top5": hits.any(1)}
-
-
-def _shuffled(part: Batch) -> Tensor:
-    """Folders come sorted by class, so a plain cut would split the classes."""
-    return torch.from_numpy(np.random.RandomState(0).permutation(len(part[1])))
-
-
-def _rows(part: Batch, rows: Tensor) -> Batch:
-    return part[0][rows], part[1][rows]

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, Self
 
 import treadle
 from treadle import vision
+from treadle.recipes.bounds import Bounded
 from treadle.recipes.training import Training
 
 EPOCHS = 3
@@ -49,10 +50,9 @@ class Classify(Training):
         super().__post_init__()
         self.at_least(1, "width", "image_size", "valid_size")
         self.at_least(0, "rate", "smoothing", "crop", "cutout")
+        self.below(1, "smoothing")
         if self.epochs and self.steps:
             raise treadle.UsageError("give --epochs or --steps, not both")
-        if self.smoothing >= 1:
-            raise treadle.UsageError(f"--smoothing must be below 1, not {self.smoothing}")
 
     def load(self) -> "vision.Images":
         return vision.load_images(self.data, self.image_size, self.valid_size)
@@ -73,7 +73,7 @@ class Classify(Training):
 
 
 @dataclass(kw_only=True)
-class Predict:
+class Predict(Bounded):
     run: Path = field(metadata={"positional": True})
     """A run of `treadle classify` or `treadle cells`."""
     files: list[Path] = field(metadata={"positional": True})
@@ -88,5 +88,4 @@ class Predict:
     """Print a JSON object for each image."""
 
     def __post_init__(self) -> None:
-        if self.top < 1:
-            raise treadle.UsageError(f"--top must be at least 1, not {self.top}")
+        self.at_least(1, "top")

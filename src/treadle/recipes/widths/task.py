@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -32,13 +31,11 @@ class Task:
             raise UsageError(f"a side of {side} pixels is too short; give --image-size {LEAST_SIDE} or more")
         if settings.crop >= side:
             raise UsageError(f"--crop must be below the images' shorter side, {side}")
-        # Folders come sorted by class, so a plain cut would leave classes out.
-        rows = torch.from_numpy(np.random.RandomState(0).permutation(len(images.train[1])))[: settings.train_size]
-        calibration = images.train[0][rows[: settings.calibration]]
+        calibration = images.shuffled(settings.calibration)[0][: settings.train_size]
         count = math.ceil(len(calibration) / SCORING_BATCH)
         self.calibration = list(calibration[: len(calibration) // count * count].chunk(count))
         if settings.train_size:
-            images = replace(images, train=(images.train[0][rows], images.train[1][rows]))
+            images = replace(images, train=images.shuffled(settings.train_size))
         self.settings, self.images = settings, images
         self.space = Space(images.shape, len(images.classes), settings.blocks)
         self.uniform = {f"{ratio:g}": self.space.uniform(ratio) for ratio in settings.ratios}
