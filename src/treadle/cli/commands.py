@@ -67,9 +67,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Diverged as error:
         return _fail(str(error), 1)
     except Changed as error:
-        return _fail(re.sub(r"allow=\[(.*)\]$", _as_flag, str(error)), 2)
+        return _fail(_with_flags(str(error)), 2)
     except UsageError as error:
         return _fail(str(error), 2)
+    except RuntimeError as error:
+        error.__notes__ = [*map(_with_flags, getattr(error, "__notes__", ()))]
+        raise
     except OSError as error:
         if not isinstance(error, PATH_ERRORS) and error.errno not in PATH_ERROR_CODES:
             raise
@@ -102,8 +105,10 @@ def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
     return _execute(name, _load(name)[0], chosen) or treadle.open(typing.cast(Path, chosen.run))
 
 
-def _as_flag(names: re.Match[str]) -> str:
-    return " ".join(["--allow", *re.findall("'(.*?)'", names[1])])
+def _with_flags(advice: str) -> str:
+    """The engine's advice, with its keywords spelt as flags."""
+    advice = re.sub(r"\b(batch_size|accumulate)=(?=\d)", lambda name: f"--{name[1].replace('_', '-')} ", advice)
+    return re.sub(r"allow=\[(.*)\]", lambda names: " ".join(["--allow", *re.findall("'(.*?)'", names[1])]), advice)
 
 
 def _fail(message: str, status: int) -> int:
@@ -156,9 +161,17 @@ def _recipe(name: str) -> tuple[Callable[[Any], Any], type[Training]]:
 
 
 def _execute(name: str, function: Callable[[Any], Any], settings: Any) -> Any:
-    if isinstance(settings, Training) and settings.ranks > 1 and "LOCAL_RANK" not in os.environ:
-        return launch(settings.ranks, [*name.split(), *as_flags(settings.values())])
+    if isinstance(settings, Training):
+        _refuse_other_command(name, settings.run)
+        if settings.ranks > 1 and "LOCAL_RANK" not in os.environ:
+            return launch(settings.ranks, [*name.split(), *as_flags(settings.values())])
     return function(settings)
+
+
+def _refuse_other_command(name: str, folder: Path | None) -> None:
+    if folder and (folder / "run.json").is_file() and (maker := treadle.open(folder).notes.get("recipe")) != name:
+        made_by = f"treadle {maker}" if maker else "a script"
+        raise UsageError(f"{folder} is a run of {made_by}, not of treadle {name}: give --run another folder")
 
 
 def _resume(arguments: list[str]) -> None:

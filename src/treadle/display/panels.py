@@ -4,11 +4,12 @@ import math
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from treadle.display import curves, sections
+from treadle.display import curves, sections, shares
 from treadle.display.curves import Column, Curve, Logged
 from treadle.display.pictures import data_address, encode, logged_picture
 from treadle.errors import UsageError
@@ -133,6 +134,16 @@ def stored_sections(run: Run) -> list[dict[str, Any]]:
         except (OSError, UsageError, KeyError, TypeError, ValueError):
             found.append((math.inf, file.stem, [_note("", f"{file.name} is damaged, and was passed over.")]))
     return [{"title": title, "panels": panels} for _, title, panels in sorted(found, key=lambda entry: entry[:2])]
+
+
+def profile(run: Run) -> list[Panel]:
+    if not run.path or not (file := run.path / shares.FILE).exists():
+        return []
+    try:
+        found = read_json(file)
+        return [table("", shares.HEADER, shares.rows(found)), _note("", "\n".join(shares.notes(found, Path())))]
+    except (OSError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
+        return [_note("", f"{file.name} is damaged, and was passed over.")]
 
 
 def settings_of(run: Run) -> dict[str, Any]:

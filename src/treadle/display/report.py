@@ -111,7 +111,8 @@ def _records(run: Run) -> list[Panel]:
 
 
 def _own_parts(run: Run, logged: Logged, image_bytes: int) -> list[dict[str, Any]]:
-    return panels.stored_sections(run) + _part("Outputs", panels.outputs(run, logged, image_bytes))
+    outputs = _part("Outputs", panels.outputs(run, logged, image_bytes))
+    return panels.stored_sections(run) + outputs + _part("Where the time goes", panels.profile(run))
 
 
 def _part(title: str, members: list[Panel]) -> list[dict[str, Any]]:

@@ -41,7 +41,15 @@ class Loop:
     def __iter__(self) -> Iterator[Step]:
         if not self._ready:
             raise UsageError("a Loop is iterated once, inside its `with`")
-        self._ready, run = False, self._session
+        self._ready = False
+        if self._options.profile:
+            from treadle.engine.profile import Profile
+
+            return Profile(self._session, self._exits).around(self._steps())
+        return self._steps()
+
+    def _steps(self) -> Iterator[Step]:
+        run = self._session
         if not run.finished:
             run.status.begin()
             run.status.write("training")

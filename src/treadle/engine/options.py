@@ -71,6 +71,8 @@ class Options:
         check_precision(self.precision)
         if self.compile not in (True, False, "auto"):
             raise UsageError(f'compile must be True, False or "auto", not {self.compile!r}')
+        if not isinstance(self.profile, bool):
+            raise UsageError(f"profile must be True or False, not {self.profile!r}")
         if self.average is not None and not (isinstance(self.average, Real) and 0 < self.average < 1):
             raise UsageError(f"average must be a decay between 0 and 1, such as 0.999, not {self.average!r}")
         for clip in self.clip.values() if isinstance(self.clip, Mapping) else [self.clip]:

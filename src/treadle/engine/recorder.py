@@ -61,7 +61,7 @@ class Recorder:
         """The records whose triggers fire at this step."""
         session, row, self.pending = self._session, self.pending, {}
         if self.sources and self._validation_due(step):
-            row |= self._validate(step, regular=True)
+            row |= self.validate(step, regular=True)
             session.agree(step)  # a signal may have come meanwhile
         if self._log_due(step):
             row |= self._logged(step)
@@ -75,14 +75,14 @@ class Recorder:
 
     def remaining(self, step: "Step", regular: Row) -> Row:
         """The records that only the run's end brings. Windows stay open, in case the run is extended."""
-        row = self._validate(step, regular=False) if self.sources and "validation" not in step.events else {}
+        row = self.validate(step, regular=False) if self.sources and "validation" not in step.events else {}
         row |= self._logged(step)
         for monitor in self._session.hooks.monitors:
             self._add(row, monitor.read(self._session.ranks.gather_if_several), step)
         self._rank(step, row, regular=False)
         return regular | row
 
-    def _validate(self, step: "Step", regular: bool) -> Row:
+    def validate(self, step: "Step", regular: bool) -> Row:
         session = self._session
         session.updates.guard.settle(step.number)
         scorer = Scorer(session.state.modules.values(), session.feed.reading, session.precision)

@@ -11,7 +11,7 @@ from treadle.data.randomness import StepSeeds, generators_kept
 from treadle.data.source import Reading
 from treadle.data.sources import Nothing, as_source
 from treadle.display.console import Console
-from treadle.engine import hardware, signals
+from treadle.engine import exhaustion, hardware, signals
 from treadle.engine.average import Average
 from treadle.engine.ending import Ending
 from treadle.engine.hooks import Hooks
@@ -28,6 +28,7 @@ from treadle.engine.state import State
 from treadle.engine.status import Status
 from treadle.engine.step import Step
 from treadle.engine.updates import Updates
+from treadle.engine.waiting import Waiting
 from treadle.errors import UsageError
 from treadle.metrics.triggers import Alarm
 from treadle.runs import holds
@@ -105,7 +106,9 @@ class Session:
         )
         self.feed = Feed(source, reading, options.accumulate)
         self.total = self.count_steps()
-        self.state.move(self.device)
+        self.waiting = Waiting(self.feed)
+        with exhaustion.explained(self):
+            self.state.move(self.device)
         exits.enter_context(self.state.training())
         self.rates = Rates(options.schedule, self.state.optimizers, self.state.schedulers)
         exits.callback(self.rates.restore)
@@ -145,6 +148,7 @@ class Session:
         for sink in sinks:  # closed after the last row and status are written
             exits.callback(getattr(sink, "close", lambda: None))
         exits.push(self.ending.close)
+        exits.enter_context(exhaustion.explained(self))
         folder.begin(say)
         self.console.open(folder.path and folder.path / "log.txt")
         if not self.ending.untouched:
@@ -237,6 +241,8 @@ class Session:
         step.clock, self.signal = self.status.clock(), self.signals.number
         if step.clock >= self.status.next_tick and self.status.tick():
             self.saver.wait(block=False)
+            if "step" in step.events:
+                self.waiting.review()
             if self.folder.path and not self.stopping:
                 self.stopping = holds.finish_request(self.folder.path)
         if self.ranks.size > 1:
