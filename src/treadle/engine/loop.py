@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
+from treadle.data.randomness import reseed
 from treadle.engine import signals
 from treadle.engine.options import Options
+from treadle.engine.profile import Profile
 from treadle.engine.session import Session
 from treadle.engine.state import State
 from treadle.engine.step import Step
@@ -42,11 +44,7 @@ class Loop:
         if not self._ready:
             raise UsageError("a Loop is iterated once, inside its `with`")
         self._ready = False
-        if self._options.profile:
-            from treadle.engine.profile import Profile
-
-            return Profile(self._session, self._exits).around(self._steps())
-        return self._steps()
+        return Profile(self._session, self._exits).around(self._steps()) if self._options.profile else self._steps()
 
     def _steps(self) -> Iterator[Step]:
         run = self._session
@@ -76,6 +74,7 @@ class Loop:
                 schedule.after_step(step, run.ranks.gather)
             if not run.is_quiet(step):
                 self._between(step)
+        reseed("end", run.seed, self.rank)  # for what follows the `for`, whether or not this process took a step
 
     def _between(self, step: Step) -> None:
         """Validate, log, and then finish, save or stop."""
