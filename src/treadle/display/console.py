@@ -32,10 +32,8 @@ class Console:
             self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif not self._quiet:
             with suppress(BrokenPipeError):  # a closed pipe must not end the run
-                print(
-                    text.encode(sys.stdout.encoding or "utf-8", "replace").decode(sys.stdout.encoding or "utf-8"),
-                    flush=True,
-                )
+                encoding = sys.stdout.encoding or "utf-8"
+                print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
     def note(self, text: str) -> None:
         """For log.txt alone."""
@@ -44,6 +42,8 @@ class Console:
     def row(self, row: Mapping[str, Any], status: Mapping[str, Any], always: bool) -> None:
         if always or (not self._bar and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES):
             self._last_line = time.monotonic()
+            if "train/loss" in status["metrics"] and any(name.startswith("valid/") for name in row):
+                row = {"train/loss": status["metrics"]["train/loss"], **row}  # as the bar would show it
             self.say("  ".join(filter(None, [_position(status), _values(row), _pace(status)])))
 
     def progress(self, status: Mapping[str, Any]) -> None:

@@ -63,7 +63,8 @@ def _pixels(picture: Any) -> np.ndarray:
 
 
 def _grid(pictures: np.ndarray) -> np.ndarray:
-    """In rows, as near to a square as they go."""
+    """In rows, as near to a square as they go, with a grey line around each."""
     columns = math.ceil(math.sqrt(len(pictures)))
-    cells = [*pictures, *[np.zeros_like(pictures[0])] * (-len(pictures) % columns)]
-    return np.vstack([np.hstack(cells[start : start + columns]) for start in range(0, len(cells), columns)])
+    margins = [(0, -len(pictures) % columns), (1, 1), (1, 1), (0, 0)]
+    cells = np.pad(pictures, margins[: pictures.ndim], constant_values=128)
+    return np.vstack([np.hstack(row) for row in cells.reshape(-1, columns, *cells.shape[1:])])
