@@ -36,15 +36,6 @@ COMMANDS = {
     "table": ("treadle.cli.batch:table", "Compare runs in a table"),
 }
 RESUME = "Continue a run. It takes the flags of the command that made the run"
-EXTRAS = {
-    "soundfile": "audio",
-    "soxr": "audio",
-    "tensorboard": "tensorboard",
-    "ray": "ray",
-    "optuna": "optuna",
-    "highway_env": "driving",
-    "huggingface_hub": "hub",
-}
 PATH_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 PATH_ERROR_CODES = (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS)
 
@@ -77,11 +68,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(error, PATH_ERRORS) and error.errno not in PATH_ERROR_CODES:
             raise
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
-    except ModuleNotFoundError as error:
-        package = (error.name or "").partition(".")[0]
-        if package not in EXTRAS:
-            raise
-        return _fail(f'this needs {package}. In Treadle\'s folder, run: pip install ".[{EXTRAS[package]}]"', 2)
     return 0
 
 
