@@ -1,10 +1,11 @@
 """`profile=True`: where the steps' time goes. The parts are wrapped only while it is on, so off it costs nothing."""
 
-import threading
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
-from functools import wraps
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from threading import get_ident
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +25,12 @@ DIVIDED = (ENGINE, OWN, UPDATE, "optimizer", "logging")
 """Any other part keeps all its time, even that of a backward pass or a whole run inside it."""
 UNTRACED_STEPS, TRACED_STEPS, TRACED_SECONDS, LONGEST_TRACED_STEP = 3, 10, 1.0, 10.0
 FIRST_SUMMARY_SECONDS = 30.0
+NO_SPAN = nullcontext()
 
 
 class Profile:
     def __init__(self, session: "Session", exits: ExitStack) -> None:
-        self._session, self._exits, self._thread = session, exits, threading.get_ident()
+        self._session, self._exits, self._thread = session, exits, get_ident()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._part, self._since = ENGINE, perf_counter()
         self._stretch = 0.0  # the seconds of this part that would be a forward pass, if a backward pass came next
@@ -74,7 +76,6 @@ class Profile:
             (UPDATE, Step, "update gradients"),
             ("compiled update", Update, "_as_one_graph"),
             ("compiled gradients", Capture, "__call__"),
-            ("compiling", Capture, "_compile"),
             ("optimizer", session.average, "update"),
             ("logging", Step, "log"),
             ("logging", session.recorder, "due remaining stamped write"),
@@ -85,6 +86,7 @@ class Profile:
         ):
             for name in names.split():
                 self._replace(owner, name, self._timed(part, getattr(owner, name)))
+        self._replace(session.status, "paused", partial(self._paused, session.status.paused))
         session.hooks.after[:] = [self._timed("hooks", hook) for hook in session.hooks.after]
         for optimizer in session.state.optimizers.values():
             step = self._timed("optimizer", optimizer.step)
@@ -105,11 +107,9 @@ class Profile:
     def _timed(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def timed(*arguments: Any, **keywords: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or threading.get_ident() != self._thread:
+            if torch.compiler.is_dynamo_compiling() or self._part not in DIVIDED or get_ident() != self._thread:
                 return function(*arguments, **keywords)
             outer = self._part
-            if outer not in DIVIDED and not (part == "compiling" and outer.startswith("compiled")):
-                return function(*arguments, **keywords)
             self._enter(part)
             stretch, self._stretch = self._stretch, 0.0
             if part == "backward":
@@ -126,6 +126,17 @@ class Profile:
 
         return timed
 
+    @contextmanager
+    def _paused(self, paused: Callable[[], Any]) -> Iterator[None]:
+        """A compiled part stops the run's speedometer only to compile and check a graph."""
+        outer = self._part
+        self._enter("compiling" if outer.startswith("compiled") else outer)
+        try:
+            with paused():
+                yield
+        finally:
+            self._enter(outer)
+
     def _enter(self, part: str) -> None:
         if self._session.device.type == "cuda":  # else the time would go to whichever part next reads a result
             torch.cuda.current_stream().synchronize()
@@ -135,11 +146,12 @@ class Profile:
         self._part, self._since = part, now
 
     def _span(self, name: str) -> Any:
-        return torch.profiler.record_function(name) if self._tracer else nullcontext()
+        return torch.profiler.record_function(name) if self._tracer else NO_SPAN
 
     def _begin_trace(self) -> None:
         """The trace holds every operator, so it is kept to a few steps."""
         if self._session.folder.path and not private.profiler_is_on():
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would print each start and stop, even in a quiet run
             kinds, on_gpu = torch.profiler.ProfilerActivity, self._session.device.type == "cuda"
             self._tracer = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA][: 1 + on_gpu], acc_events=True)
             self._tracer.start()

@@ -232,9 +232,9 @@ class Session:
         return step.number < self.quiet_until and not pressing and self.status.clock() < self.status.next_tick
 
     def look_ahead(self) -> None:
-        if self.ranks.size == 1:  # several must meet at each step
+        if self.ranks.size == 1 and self.number >= self.quiet_until:  # several ranks must meet at each step
             alarms = (self.save_due, *self.recorder.alarms())
-            self.quiet_until = min(self.limit[1], *(alarm.trigger.earliest(self.number) for alarm in alarms))
+            self.quiet_until = min([self.limit[1]] + [alarm.trigger.earliest(self.number) for alarm in alarms])
 
     def agree(self, step: Step) -> None:
         """Read the clock and the stop flags. All ranks come to the same."""
@@ -247,10 +247,8 @@ class Session:
                 self.stopping = holds.finish_request(self.folder.path)
         if self.ranks.size > 1:
             step.clock, signal, stopping = self.ranks.highest(step.clock, self.signal, bool(self.stopping))
-            self.signal, self.stopping = (
-                int(signal),
-                self.stopping or ("another rank asked for it" if stopping else None),
-            )
+            self.signal = int(signal)
+            self.stopping = self.stopping or ("another rank asked for it" if stopping else None)
         if self.signal:
             step.events.add("interrupt")
 
