@@ -46,7 +46,7 @@ class Status:
 
     def _measure(self, least_seconds: float) -> None:
         steps, seconds = self._session.number - self._mark[0], self.clock() - self._mark[1]
-        if steps and seconds > least_seconds:
+        if steps and seconds > least_seconds and not self._session.finished:  # a final test is no part of a step
             self._measured += seconds
             self._speed, self._mark = float(f"{steps / seconds:.4g}"), (self._session.number, self.clock())
 
