@@ -369,3 +369,36 @@ def test_a_change_of_order_or_of_what_steers_is_refused(change):
     stop(table(), **keywords)
     with pytest.raises(treadle.Changed, match=rf"training: {min(change)}\b"):
         train("run", **keywords | change)
+
+
+def test_a_worker_hands_over_any_batch_as_it_made_it():
+    def assorted(_):
+        square = torch.arange(12.0).view(3, 4)
+        small = [square, square.T, square[1], square[:0], square[0, 1], square[:1].T, square > 4, square.bfloat16()]
+        return {"tensors": [*small, torch.arange(50_000)], "text": "a"}
+
+    made, got = assorted(None), []
+    loader = DataLoader(range(1), collate_fn=assorted, num_workers=1)
+    treadle.evaluate(net(), lambda _, batch: got.append(batch) or treadle.Sum(1), loader)
+    assert got[0].pop("text") == made.pop("text")
+    assert_close(got[0], made, rtol=0, atol=0)
+    assert [each.stride() for each in got[0]["tensors"]] == [each.stride() for each in made["tensors"]]
+
+
+class Guessed:
+    """A sampler whose end is found only by reading on."""
+
+    def __iter__(self):
+        return iter(range(50))
+
+
+def test_what_a_hook_draws_does_not_depend_on_workers():
+    def draws(workers):
+        seen, loader = (
+            [],
+            DataLoader(Subset(Subset(TensorDataset(*table()), range(50)), range(50)), 8, sampler=Guessed()),
+        )
+        train(False, loader, workers=workers, steps=5, hooks=lambda _: seen.append((torch.rand(()), random.random())))
+        return seen
+
+    assert draws(0) == draws(1) and len({python for _, python in draws(0)}) == 5

@@ -13,6 +13,7 @@ from treadle.data.arrays import Arrays, batch_size_of, epoch_order
 from treadle.data.batches import count_samples, fingerprint
 from treadle.data.generators import generators_of
 from treadle.data.memory import Memory
+from treadle.data.parcels import Parcel
 from treadle.data.randomness import derive, reseed, seed_generator
 from treadle.data.source import Reading, Source
 from treadle.data.workers import end_workers
@@ -165,7 +166,7 @@ class Indexed(Source):
                 batch_size=None,
                 sampler=self._orders,
                 num_workers=workers,
-                collate_fn=tuple,
+                collate_fn=Parcel,
                 worker_init_fn=self._fetcher.start_worker,
                 pin_memory=reading.device.type == "cuda",
                 generator=torch.Generator().manual_seed(reading.seed),

@@ -20,6 +20,7 @@ class Hooks:
         self.after = [
             getattr(hook, "after_step", hook) for hook in hooks if hasattr(hook, "after_step") or callable(hook)
         ]
+        self.may_draw_after = any(getattr(hook, "may_draw", True) for hook in hooks)
         # Saved under names that stay the same when other hooks come or go.
         self._stateful: dict[str, Any] = {}
         seen: Counter[str] = Counter()

@@ -1,14 +1,13 @@
 """One turn of the loop."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
 from treadle.data.batches import count_samples, parts_of
-from treadle.data.randomness import generators_kept
+from treadle.data.randomness import generators_kept, reseed
 from treadle.data.sources import Zip
 from treadle.errors import UsageError
 from treadle.metrics.values import Carry, Values
@@ -42,8 +41,13 @@ class Step:
     def ends_epoch(self) -> bool:
         """Where only the next batch can tell, that is read after the body, unless the body asks first."""
         session = self._session
-        with generators_kept() if session.number < self.number or session.hooks.after else nullcontext():
-            return session.feed.ends_epoch()
+        if session.number < self.number:
+            with generators_kept():
+                return session.feed.ends_epoch()
+        ended = session.feed.ends_epoch()
+        if session.hooks.may_draw_after:  # what they draw must not depend on where that batch was loaded
+            reseed("after", session.seed, self.number, session.ranks.rank)
+        return ended
 
     @property
     def progress(self) -> float:
