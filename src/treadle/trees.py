@@ -34,6 +34,8 @@ def walk(function: Callable[..., Any], tree: Any, *others: Any, whole: Any = tor
 
 
 def on_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
     return walk(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from treadle.engine.best import parse_rule, score_of
+from treadle.engine.best import score_of
 from treadle.engine.code import digest
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Mean, join
 from treadle.metrics.plateau import has_stalled
 from treadle.metrics.values import as_aggregate
 from treadle.metrics.window import Gather
+from treadle.runs.run import parse_rule
 
 
 class Schedule:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from treadle.data.arrays import Arrays
 from treadle.data.batches import count_samples, needs_moving, to_device
 from treadle.data.datasets import Indexed
 from treadle.data.randomness import generators_kept, reseed
@@ -55,16 +56,22 @@ class Scorer:
         self._modules, self._precision = list(modules), precision
         self._reading = replace(reading, shuffle=False, training=False)
         self._kernels = Kernels(self._modules, reading.device, precision)
+        self.shown: dict[str, str | Image] = {}
+        """The first image or text that each name was given."""
 
     def outputs(self, function: Callable[[Any], Any], source: Source) -> Iterator[tuple[Any, int | None]]:
         reading = self._reading
+        # Slicing draws nothing, so one seed lasts. Other data may draw as it loads, here or in a worker.
+        self._reseeds, moves = type(source) is not Arrays, True
         for index, (batch, samples) in enumerate(source.read(reading, 0, 0)):
-            batch = to_device(batch, reading.device) if needs_moving(batch, reading.device) else batch
+            moves = moves if index else needs_moving(batch, reading.device)
+            batch = to_device(batch, reading.device) if moves else batch
             yield self._call(function, batch, index), count_samples(batch) if samples is None else samples
         source.end_epoch()
 
     def _call(self, function: Callable[[Any], Any], batch: Any, index: int) -> Any:
-        reseed("score", self._reading.seed, index, self._reading.rank)
+        if self._reseeds or not index:
+            reseed("score", self._reading.seed, index, self._reading.rank)
         try:
             with hardware.autocast(self._reading.device, self._precision):
                 return (self._kernels.run if index else self._kernels.run_watched)(function, batch)
@@ -87,13 +94,17 @@ class Scorer:
     def scores(self, score: Callable[[Any], Any], sources: Mapping[str, Source], state: State | None) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for prefix, source in sources.items():
-            window = Window()
+            window = Window(fold_after=8)  # small tensors that wait for long pin the heap between activations
             with self.evaluating(), _own_carry(state) as carried:
                 for returned, samples in self.outputs(score, source):
                     for name, value in as_values(returned).items():
-                        if type(value) is Carry:
+                        if type(value) is Tensor and value.is_cpu:
+                            window.add(name, value, samples)
+                        elif type(value) is Carry:
                             carried[name] = value.value
-                        elif value is not None and not isinstance(value, str | Image):
+                        elif isinstance(value, str | Image):
+                            self.shown.setdefault(prefix + name, value)
+                        elif value is not None:
                             window.add(name, frozen(value), samples)
             scores = window.read(self._reading.gather if self._reading.ranks > 1 else None)
             if not scores:
@@ -146,9 +157,10 @@ def predict(model: nn.Module, function: Callable[[Any, Any], Any], data: Any, **
     casts = keywords.get("precision", "fp32") != "fp32"
 
     def on_cpu(tensor: Tensor) -> Tensor:
-        return usual_layout(tensor).to(
-            "cpu", torch.float32 if casts and tensor.dtype in hardware.HALVES.values() else None, copy=True
-        )
+        widened = casts and tensor.dtype in hardware.HALVES.values()
+        if tensor.is_cpu and not widened:
+            return usual_layout(tensor).clone()
+        return usual_layout(tensor).to("cpu", torch.float32 if widened else None)
 
     with _scorer(model, [source], **keywords) as (scorer, ranks), scorer.evaluating():
         batches = enumerate(scorer.outputs(lambda batch: function(model, batch), source))

@@ -5,40 +5,57 @@ from typing import Any
 
 import torch
 
-from treadle.metrics.aggregates import Aggregate, Each, Then, join
+from treadle.metrics.aggregates import Aggregate, Mean, Then, join
 from treadle.metrics.values import as_aggregate
 from treadle.trees import on_tensors
 
 Gather = Callable[[Any], list[Any]]
 FOLD_AFTER = 64
 LARGE = 4096
+LISTED = 256  # up to this many elements, Python sums them sooner than a kernel starts
+NUMBERS = (int, float)
 
 
 class Window:
-    """Values wait on their device and are summed many at a time.
+    """Means on the CPU are summed as they come, in plain floats: small tensors that wait would pin the heap.
 
-    When they are summed depends on the values alone, never on reads or saves, so the rounding is always the same.
+    Other values wait on their device, and are summed many at a time. When depends on the values alone, never on reads
+    or saves, so the rounding is always the same.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fold_after: int = FOLD_AFTER) -> None:
+        self._fold_after = fold_after
         self._items: dict[str, list[Aggregate]] = {}
         self._thens: dict[str, Then] = {}
         self._remembered: dict[str, Any] = {}  # results for names whose `then` has not been seen since a resume
 
     def add(self, name: str, value: Any, samples: int | None) -> None:
-        if type(value) is torch.Tensor and samples:  # the usual case, kept short
-            item: Aggregate = Each(value, 1 if value.ndim else samples)
-        else:
-            item = as_aggregate(name, value, samples)
-            if item.then is not None:
-                self._thens[name] = item.then
-            if samples == 0:  # filler
-                return
+        """A plain tensor on the CPU is read at once. Any other value must be `frozen`."""
+        if type(value) is torch.Tensor and value.is_cpu and value.ndim and samples != 0:
+            count = value.numel()
+            total = sum(value.tolist()) if value.ndim == 1 and count <= LISTED else _sum(value)
+            return self._tally(name, total, count)
+        if type(value) is torch.Tensor and value.is_cpu and samples:
+            return self._tally(name, value.item() * samples, samples)
+        item = as_aggregate(name, value, samples)
+        if item.then is not None:
+            self._thens[name] = item.then
+        if samples == 0:  # filler
+            return
+        if type(item) is Mean and all(map(_is_one_number, item.parts)):
+            return self._tally(name, *map(plain, item.parts))
         items = self._items.setdefault(name, [])
         items.append(item)
         first = item.parts[0]
-        if len(items) >= FOLD_AFTER or (isinstance(first, torch.Tensor) and first.numel() > LARGE):
+        if len(items) >= self._fold_after or (isinstance(first, torch.Tensor) and first.numel() > LARGE):
             items[:] = [join(items, name)]
+
+    def _tally(self, name: str, total: Any, count: Any) -> None:
+        items = self._items.setdefault(name, [])
+        if not (items and _is_tally(items[-1])):
+            items.append(Mean(0.0, 0))
+        last = items[-1]
+        last.parts = (last.parts[0] + total.real, last.parts[1] + count)
 
     def read(self, gather: Gather | None = None) -> dict[str, Any]:
         """The aggregates, as numbers and lists. With `gather`, over all ranks."""
@@ -64,6 +81,9 @@ class Window:
         items = self._items[name]
         if then is not None:
             items[-1].then = then
+        elif len(items) == 1 and _is_tally(items[0]):
+            total, count = items[0].parts
+            return total / count if count else None
         return join(items, name).value
 
     def state_dict(self, remember: bool = True) -> dict[str, Any]:
@@ -75,6 +95,18 @@ class Window:
         for name, items in state["items"].items():
             self._items.setdefault(name, []).extend(Aggregate.kinds[kind].of(parts) for kind, parts in items)
         self._remembered |= state["results"]
+
+
+def _sum(tensor: torch.Tensor) -> float:
+    return tensor.sum(dtype=torch.float64).item()
+
+
+def _is_one_number(part: Any) -> bool:
+    return type(part) in NUMBERS or (type(part) is torch.Tensor and part.is_cpu and not part.ndim)
+
+
+def _is_tally(item: Aggregate) -> bool:
+    return type(item) is Mean and type(item.parts[0]) is float and type(item.parts[1]) in NUMBERS
 
 
 def _put(row: dict[str, Any], name: str, result: Any) -> None:
