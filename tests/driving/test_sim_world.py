@@ -12,7 +12,7 @@ from highway_env.envs.intersection_env import IntersectionEnv
 
 from treadle.recipes.driving.sim import layout
 from treadle.recipes.driving.sim.camera import Band, Box, Camera
-from treadle.recipes.driving.sim.expert import expert, intentions, steering_noise, straight
+from treadle.recipes.driving.sim.expert import expert, intentions, pulses, straight
 from treadle.recipes.driving.sim.interface import FOLLOW, LEFT, RIGHT, STRAIGHT, TURNS, Controls, Route
 from treadle.recipes.driving.sim.junction import Junction
 from treadle.recipes.driving.sim.looks import LOOKS
@@ -83,7 +83,7 @@ def test_intentions_follow_the_collectors_rule():
 
 
 def test_noise_fills_its_share_of_the_time_on_both_sides():
-    offsets = np.array(list(islice(steering_noise(0.2, np.random.default_rng(0)), 40_000)))
+    offsets = np.array(list(islice(pulses(0.2, np.random.default_rng(0)), 40_000)))
     assert [(offsets > 0).mean(), (offsets < 0).mean()] == pytest.approx([0.1, 0.1], abs=0.02)
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import treadle
@@ -25,11 +26,10 @@ class Outputs(NamedTuple):
 
 
 def planes(pictures: Tensor) -> Tensor:
-    """Floats in NCHW from uint8: frames in NHWC over 255, or masks one-hot."""
+    """Floats in NCHW from frames in NHWC, over 255, or from masks, one-hot."""
     if pictures.ndim == 3:
-        classes = torch.arange(CLASSES, dtype=pictures.dtype, device=pictures.device)
-        return (pictures.unsqueeze(-1) == classes).permute(0, 3, 1, 2).float()
-    return pictures.permute(0, 3, 1, 2) / 255
+        return F.embedding(pictures.int(), torch.eye(CLASSES, device=pictures.device)).permute(0, 3, 1, 2)
+    return pictures.to(torch.float32, copy=True).div_(255).permute(0, 3, 1, 2)
 
 
 class Driver(nn.Module):

@@ -17,4 +17,5 @@ def collect(settings: Collect) -> None:
 def drive(settings: Drive) -> "list[Score]":
     from treadle.recipes.driving.sim import junction, testing
 
-    return testing.drive(junction.Junction(), settings)
+    first, *others = junction.fleet()
+    return testing.drive(first, settings, others)

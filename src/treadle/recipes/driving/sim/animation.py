@@ -12,7 +12,7 @@ from treadle.recipes.driving.sim.interface import (
     STRAIGHT,
     TICK,
     Controls,
-    Driver,
+    Drivers,
     Route,
     Simulator,
     State,
@@ -24,11 +24,11 @@ _COMMANDS = {FOLLOW: "follow", LEFT: "left", RIGHT: "right", STRAIGHT: "straight
 _SIZE, _CAPTION = (400, 198), 18
 
 
-def record(simulator: Simulator, route: Route, driver: Driver, path: Path) -> None:
+def record(simulator: Simulator, route: Route, drivers: Drivers, path: Path) -> None:
     frames = []
 
     def filmed(state: State, camera: Callable[[], View]) -> Controls:
-        controls = driver(state, camera)
+        (controls,) = drivers([state], [camera])
         frame = Image.fromarray(camera().image).resize(_SIZE, Image.Resampling.NEAREST)
         frames.append(ImageOps.expand(frame, (0, 0, 0, _CAPTION)))
         values = "   ".join(f"{name} {value:.2f}" for name, value in controls._asdict().items())

@@ -69,14 +69,13 @@ class Camera:
 
     def render(self, eye: complex, forward: complex, boxes: Iterable[Box], frame: int) -> View:
         cells = self._rays * np.complex64(forward) + np.complex64(eye / _CELL + _MAP_CELLS / 2 * (1 + 1j))
-        x, y = (part.clip(0, _MAP_CELLS - 1).astype(np.intp) for part in (cells.real, cells.imag))
+        places = cells.view(np.float32).clip(0, _MAP_CELLS - 1).astype(np.int32)
+        surfaces = _ground().take(places[:, 1::2] * _MAP_CELLS + places[:, ::2])
         pixels = self._sky.copy()
-        pixels.view(np.uint32)[self._horizon :, :, 0] = self._palette.take(
-            self._rows + _ground().take(y * _MAP_CELLS + x)
-        )
+        pixels.view(np.uint32)[self._horizon :, :, 0] = self._palette.take(self._rows + surfaces)
         canvas = Image.fromarray(pixels).copy()
         self._draw(ImageDraw.Draw(canvas), eye, forward, boxes)
-        image = np.array(canvas.convert("RGB"))
+        image = np.frombuffer(bytearray(canvas.tobytes("raw", "RGB")), np.uint8).reshape(HEIGHT, WIDTH, 3)
         if self._look.raindrops:
             tops = np.random.default_rng(frame).integers((HEIGHT - 4, WIDTH), size=(self._look.raindrops, 2))
             streaks = tops[:, :1] + np.arange(4), tops[:, 1:]
@@ -85,51 +84,48 @@ class Camera:
 
     def _draw(self, pen: ImageDraw.ImageDraw, eye: complex, forward: complex, boxes: Iterable[Box]) -> None:
         far_first = sorted(boxes, key=lambda box: -abs(box.place - eye))
-        faces = [face for box in far_first for face in _faces(box, (box.place - eye) / forward, box.forward / forward)]
-        if not faces:
+        strips = [row for box in far_first for row in _strips(box, (box.place - eye) / forward, box.forward / forward)]
+        if not strips:
             return
-        paint = np.array([(*face.colour, face.distance) for face in faces])
-        colours = self._look.lit(paint[:, :3], paint[:, 3:]).astype(int).tolist()
-        for face, colour in zip(faces, colours, strict=True):
-            pen.polygon(face.outline, fill=(*(face.colour if face.glows else colour), face.kind))
+        table = np.array(strips)
+        ahead, right, heights = table[:, [0, 0, 1, 1]], table[:, [2, 2, 3, 3]], table[:, [4, 5, 5, 4]]
+        paint, (shade, distance, glows, kind) = table[:, 6:9], table[:, 9:].T[..., None]
+        colours = np.where(glows, paint, self._look.lit(paint * shade, distance))
+        inks = np.hstack([colours, kind]).astype(np.uint8).view(np.int32).ravel()
+        for outline, ink in zip(_project(ahead, right, heights).reshape(-1, 8).tolist(), inks.tolist(), strict=True):
+            pen.polygon(outline, fill=ink)
 
 
-class _Face(NamedTuple):
-    outline: list[tuple[float, float]]
-    colour: tuple[float, ...]
-    distance: float
-    kind: int
-    glows: bool
+def _strips(box: Box, place: complex, forward: complex) -> Iterator[tuple[float, ...]]:
+    """The bands of the sides that face a camera at 0, which looks along the real axis.
 
-
-def _faces(box: Box, place: complex, forward: complex) -> Iterator[_Face]:
-    """The bands of the sides that face a camera at 0, which looks along the real axis."""
-    if place.real + box.length + box.width < 0.7 * abs(place.imag):
+    Each is a row: how far its two ends are ahead and to the right, its heights, colour, shade, distance, glow and id.
+    """
+    if place.real + 0.7 * (box.length + box.width) < 0.7 * abs(place.imag):
         return
     near = 0.3 + max(0.0, box.bands[-1].top - UP) * _SIN / _COS  # nearer than this, the top is behind the tilted lens
-    for side in range(4):
-        normal = forward * 1j**side
-        out, across = (box.width, box.length) if side % 2 else (box.length, box.width)
+    for side, turn in enumerate((1, 1j, -1, -1j)):
+        normal = forward * turn
+        out, across, shade = (box.width, box.length, 0.8) if side % 2 else (box.length, box.width, 1.0)
         middle = place + normal * out / 2
+        if (middle / normal).real >= 0:
+            continue
         first, second = middle - normal * 0.5j * across, middle + normal * 0.5j * across
         if first.real > second.real:
             first, second = second, first
-        if (middle / normal).real >= 0 or second.real <= near:
+        if second.real <= near:
             continue
         if first.real < near:
             first += (second - first) * (near - first.real) / (second.real - first.real)
-        shade = 0.8 if side % 2 else 1.0
+        ends, distance = (first.real, second.real, first.imag, second.imag), abs(middle)
         for band in [*box.bands, box.lamp] if box.lamp and side == 0 else box.bands:
-            corners = (first, band.bottom), (first, band.top), (second, band.top), (second, band.bottom)
-            glows = band is box.lamp
-            colour = band.colour if glows else tuple(shade * part for part in band.colour)
-            yield _Face([_project(*corner) for corner in corners], colour, abs(middle), box.kind, glows)
+            yield *ends, band.bottom, band.top, *band.colour, shade, distance, band is box.lamp, box.kind
 
 
-def _project(place: complex, height: float) -> tuple[float, float]:
-    depth = place.real * _COS + (UP - height) * _SIN
-    down = (UP - height) * _COS - place.real * _SIN
-    return _CENTRE_X + _FOCAL_X * place.imag / depth, _CENTRE_Y + _FOCAL_Y * down / depth
+def _project(ahead: np.ndarray, right: np.ndarray, height: np.ndarray) -> np.ndarray:
+    depth = ahead * _COS + (UP - height) * _SIN
+    down = (UP - height) * _COS - ahead * _SIN
+    return np.stack([_CENTRE_X + _FOCAL_X * right / depth, _CENTRE_Y + _FOCAL_Y * down / depth], -1)
 
 
 @cache

@@ -1,9 +1,13 @@
 """Record the expert in the format of CARLA's data collector."""
 
+import fcntl
 import json
 import math
+import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +15,8 @@ import numpy as np
 from PIL import Image
 
 from treadle import UsageError
-from treadle.recipes.driving.sim.expert import expert, steering_noise
+from treadle.recipes.driving.cache import whole
+from treadle.recipes.driving.sim.expert import disturbed, expert, pulses
 from treadle.recipes.driving.sim.interface import TICK, TURNS, Controls, Route, Simulator, State, View
 from treadle.recipes.driving.sim.scoring import attempt
 from treadle.recipes.driving.sim.settings import DENSITIES, Collect
@@ -20,38 +25,46 @@ _CAMERAS = {"Central": 0.0, "Left": math.radians(-30), "Right": math.radians(30)
 _TRIES = 20
 
 
-def collect(simulator: Simulator, settings: Collect) -> None:
-    _claim(settings)
-    for number in range(settings.episodes):
-        folder = settings.out / f"episode_{number:05d}"
-        if not folder.exists():
-            unfinished = settings.out / "unfinished"
-            route, frames = _record_arrival(simulator, settings, number, unfinished)
-            unfinished.rename(folder)
-            print(f"{folder.name}: {frames} frames, {route.look}, {route.density}", flush=True)
-    frames = sum(1 for _ in settings.out.glob("episode_*/measurements_*.json"))
-    print(f"{settings.out} holds {frames} frames, or {frames * TICK / 3600:.2f} hours")
-
-
-def _claim(settings: Collect) -> None:
-    """Start a dataset, or check that the one already there was recorded in the same way."""
-    wanted = {"seed": settings.seed, "noise": settings.noise, "sides": settings.sides}
-    path = settings.out / "metadata.json"
+def collect(simulator: Simulator, settings: Collect, say: Callable[[str], None] = partial(print, flush=True)) -> None:
     settings.out.mkdir(parents=True, exist_ok=True)
-    if not any(settings.out.iterdir()):
-        _write_json(path, {"treadle": wanted})
+    with _claimed(settings):
+        for number in range(settings.episodes):
+            folder = settings.out / f"episode_{number:05d}"
+            if not folder.exists():
+                unfinished = settings.out / "unfinished"
+                route, frames = _record_arrival(simulator, settings, number, unfinished)
+                unfinished.rename(folder)
+                say(f"{folder.name}: {frames} frames, {route.look}, {route.density}")
+    frames = sum(1 for _ in settings.out.glob("episode_*/measurements_*.json"))
+    say(f"{settings.out} holds {frames} frames, or {frames * TICK / 3600:.2f} hours")
+
+
+@contextmanager
+def _claimed(settings: Collect) -> Iterator[None]:
+    """Start a dataset, or check that the one already there was recorded in the same way. Others wait their turn."""
+    wanted = {name: getattr(settings, name) for name in ("seed", "noise", "pedal_noise", "sides")}
+    path, folder = settings.out / "metadata.json", os.open(settings.out, os.O_RDONLY)
     try:
-        recorded = json.loads(path.read_bytes())["treadle"]
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        if all(each.name.startswith(f".{path.name}.") for each in settings.out.iterdir()):  # a kill leaves a draft
+            with whole(path) as file:
+                file.write(json.dumps({"treadle": wanted}, indent=1, sort_keys=True).encode())
+        _refuse_changes(path, wanted)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _refuse_changes(path: Path, wanted: dict[str, Any]) -> None:
+    try:
+        recorded = {"pedal_noise": 0.0} | json.loads(path.read_bytes())["treadle"]
         changed = [name for name in wanted if recorded[name] != wanted[name]]
     except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
-        raise UsageError(
-            f"{settings.out} holds files that `driving collect` did not write: choose another --out"
-        ) from None
-    if changed:
-        name = changed[0]
-        raise UsageError(
-            f"{settings.out} was recorded with --{name} {recorded[name]}, not {wanted[name]}: choose another --out"
-        )
+        cause = "holds files that `driving collect` did not write"
+        raise UsageError(f"{path.parent} {cause}: choose another --out") from None
+    for name in changed:
+        cause = f"was recorded with --{name.replace('_', '-')} {recorded[name]}, not {wanted[name]}"
+        raise UsageError(f"{path.parent} {cause}: choose another --out")
 
 
 def _record_arrival(simulator: Simulator, settings: Collect, number: int, folder: Path) -> tuple[Route, int]:
@@ -76,11 +89,12 @@ class _Recorder:
         self.frames = 0
         self._simulator, self._folder = simulator, folder
         self._cameras = list(_CAMERAS) if settings.sides else ["Central"]
-        self._noise = steering_noise(settings.noise, np.random.default_rng(route.seed).spawn(1)[0])
+        shares = settings.noise, settings.pedal_noise
+        self._noises = list(map(pulses, shares, np.random.default_rng(route.seed).spawn(2)))
 
     def __call__(self, state: State, camera: Callable[[], View]) -> Controls:
         target = expert(state, camera)
-        driven = target._replace(steer=min(max(target.steer + next(self._noise), -1.0), 1.0))
+        driven = disturbed(target, *map(next, self._noises))
         for name in self._cameras:
             image, mask = self._simulator.view(_CAMERAS[name])
             for kind, pixels in (("RGB", image), ("SemanticSeg", mask[..., None] * np.array([1, 0, 0], np.uint8))):

@@ -46,9 +46,15 @@ def straight(state: State, camera: Callable[[], View]) -> Controls:
     return expert(state, camera)._replace(steer=0.0)
 
 
-def steering_noise(share: float, random: np.random.Generator) -> Iterator[float]:
+def pulses(share: float, random: np.random.Generator) -> Iterator[float]:
     """An offset for each tick: triangular pulses of 1 to 2.5 seconds, which fill `share` of the time."""
     while True:
         ticks = int(random.integers(10, 26))
         peak = random.choice((-1, 1)) * random.uniform(0.1, 0.3) if random.random() < share else 0.0
         yield from (peak * np.bartlett(ticks + 2)[1:-1]).tolist()
+
+
+def disturbed(controls: Controls, steering: float, push: float) -> Controls:
+    """`push` acts on the pedals as on one lever, which has the throttle above 0 and the brake below."""
+    steer, lever = np.clip((controls.steer + steering, controls.throttle - controls.brake + 3 * push), -1, 1).tolist()
+    return Controls(steer, max(lever, 0.0), max(-lever, 0.0)) if push else controls._replace(steer=steer)

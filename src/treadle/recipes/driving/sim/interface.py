@@ -1,6 +1,6 @@
 """All that collecting and scoring know of a simulator. Units are metres, seconds and radians."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -81,3 +81,9 @@ class Simulator(Protocol):
 
 Driver = Callable[[State, Callable[[], View]], Controls]
 """It is given the camera, not a picture, so that a driver which does not look costs no rendering."""
+Drivers = Callable[[Sequence[State], Sequence[Callable[[], View]]], list[Controls]]
+"""Drives several cars at once, each in a world of its own, so that a network gets batches."""
+
+
+def one_by_one(driver: Driver) -> Drivers:
+    return lambda states, cameras: list(map(driver, states, cameras))

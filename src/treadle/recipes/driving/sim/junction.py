@@ -82,3 +82,8 @@ class Junction:
         corners = box.place + box.forward * (signs.real * box.length + 1j * signs.imag * box.width) / 2
         outline, still = np.stack([corners.real, corners.imag], 1), np.zeros(2)
         return bool(are_polygons_intersecting(self._body.polygon(), outline, still, still)[0])
+
+
+def fleet() -> list[Junction]:
+    """Enough simulators to give a network batches."""
+    return [Junction() for _ in range(60)]

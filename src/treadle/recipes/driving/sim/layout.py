@@ -4,6 +4,7 @@ A place is a complex number, with the centre at 0. As in CARLA, angles grow cloc
 Traffic on arm k comes from the direction `outward(k)`.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
@@ -71,12 +72,22 @@ class Path:
         distances = abs(self.points - place)
         return int(distances.argmin()) * SPACING, float(distances.min())
 
-    def first_ahead(self, along: float, places: np.ndarray, width: float, reach: float) -> float:
+    def first_ahead(self, along: float, places: list[complex], width: float, reach: float) -> float:
         """The distance to the first place within `width` of the path, from the bumper on; infinite if there is none."""
         start = round(along / SPACING)
-        distances = abs(self.points[start : start + int(reach / SPACING), None] - places)
-        ahead = distances.argmin(0)[distances.min(0) < width] * SPACING
-        return float(ahead[ahead > 2.5].min(initial=np.inf))
+        stretch = self.points[start : start + int(reach / SPACING)]
+        # A path bends one way, by a right angle at most, so its ends span the box that holds it.
+        first, last = complex(stretch[0]), complex(stretch[-1])
+        left, right = min(first.real, last.real) - width, max(first.real, last.real) + width
+        top, bottom = min(first.imag, last.imag) - width, max(first.imag, last.imag) + width
+        found = math.inf
+        for place in places:
+            if left < place.real < right and top < place.imag < bottom:
+                distances = abs(stretch - place)
+                nearest = int(distances.argmin())
+                if distances[nearest] < width and nearest * SPACING > 2.5:
+                    found = min(found, nearest * SPACING)
+        return found
 
 
 @cache

@@ -1,9 +1,12 @@
 """What cars, pedestrians, lights and houses look like."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from treadle.recipes.driving.sim.camera import BUILDING, PEDESTRIAN, POLE, SIGN, VEHICLE, Band, Box
 from treadle.recipes.driving.sim.layout import LANE, MOUTH, beside, outward
+from treadle.recipes.driving.sim.looks import Colour
 from treadle.recipes.driving.sim.traffic import Traffic, colour
 
 _DARK, _GLASS, _SKIN = (25, 25, 28), (45, 60, 75), (215, 170, 140)
@@ -15,14 +18,21 @@ _LAMPS = {
 
 
 def road_users(traffic: Traffic) -> list[Box]:
-    boxes = []
-    for car in traffic.cars:
-        bands = [Band(0, 0.35, _DARK), Band(0.35, 1.0, car.colour), Band(1.0, 1.4, _GLASS), Band(1.4, 1.6, car.colour)]
-        boxes.append(Box(VEHICLE, car.place, car.forward, 5.0, 2.0, bands))
-    for walker in traffic.walkers:
-        bands = [Band(0, 0.85, _GLASS), Band(0.85, 1.5, walker.colour), Band(1.5, 1.8, _SKIN)]
-        boxes.append(Box(PEDESTRIAN, walker.place, outward(walker.arm), 0.6, 0.6, bands))
-    return boxes
+    cars = [Box(VEHICLE, car.place, car.forward, 5.0, 2.0, _bodywork(car.colour)) for car in traffic.cars]
+    return cars + [
+        Box(PEDESTRIAN, walker.place, outward(walker.arm), 0.6, 0.6, _clothes(walker.colour))
+        for walker in traffic.walkers
+    ]
+
+
+@lru_cache(4096)
+def _bodywork(paint: Colour) -> list[Band]:
+    return [Band(0, 0.35, _DARK), Band(0.35, 1.0, paint), Band(1.0, 1.4, _GLASS), Band(1.4, 1.6, paint)]
+
+
+@lru_cache(4096)
+def _clothes(shirt: Colour) -> list[Band]:
+    return [Band(0, 0.85, _GLASS), Band(0.85, 1.5, shirt), Band(1.5, 1.8, _SKIN)]
 
 
 def lights(traffic: Traffic) -> list[Box]:

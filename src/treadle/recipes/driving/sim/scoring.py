@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Literal, NamedTuple
 
-from treadle.recipes.driving.sim.interface import TICK, Driver, Route, Simulator
+from treadle.recipes.driving.sim.interface import TICK, Controls, Driver, Drivers, Route, Simulator, State, one_by_one
 
 Ending = Literal["arrived", "collision", "lost", "timeout"]
 _LOST = 20.0
@@ -36,12 +36,36 @@ class Score:
     lost: int
     timeouts: int
 
+    def worded(self, rule: Literal["nocrash", "traffic_school"]) -> str:
+        return "{:.0%} ({:.0%}-{:.0%})".format(*(getattr(self, rule + end) for end in ("", "_low", "_high")))
+
 
 def attempt(simulator: Simulator, route: Route, driver: Driver) -> Outcome:
+    return attempts([simulator], [route], one_by_one(driver))[0]
+
+
+def attempts(simulators: Sequence[Simulator], routes: Sequence[Route], drivers: Drivers) -> list[Outcome]:
+    """The outcome of each route. As many are driven side by side as there are simulators."""
+    outcomes = {}
+    for first in range(0, len(routes), len(simulators)):
+        drives = list(map(_judged, simulators, routes[first : first + len(simulators)]))
+        states = dict(enumerate(map(next, drives)))
+        while states:
+            chosen = drivers(list(states.values()), [simulators[car].view for car in states])
+            for car, controls in zip(list(states), chosen, strict=True):
+                try:
+                    states[car] = drives[car].send(controls)
+                except StopIteration as end:
+                    outcomes[first + car] = end.value
+                    del states[car]
+    return [outcomes[number] for number in range(len(routes))]
+
+
+def _judged(simulator: Simulator, route: Route) -> Generator[State, Controls, Outcome]:
     state = simulator.reset(route)
     recent, lawful = deque([state], maxlen=10), True
     for _ in range(int((state.route_length / (5 / 3.6) + 20) / TICK)):
-        state = simulator.step(driver(state, simulator.view))
+        state = simulator.step((yield state))
         lawful &= not (
             state.ran_red_light
             or state.sidewalk - recent[0].sidewalk > 0.3

@@ -19,6 +19,8 @@ class Collect:
     """How many routes to record. Every 36 hold each turn, density and look equally."""
     noise: float = 0.2
     """The share of the time in which the steering is disturbed."""
+    pedal_noise: float = 0.0
+    """The share of the time in which the pedals are disturbed."""
     sides: bool = True
     """Record the left and right cameras too."""
     seed: int = 0
@@ -27,6 +29,7 @@ class Collect:
     def __post_init__(self) -> None:
         _check_range("episodes", self.episodes, 1, 100_000)
         _check_range("noise", self.noise, 0, 1)
+        _check_range("pedal-noise", self.pedal_noise, 0, 1)
         _check_range("seed", self.seed, 0, 2**32 - 1)
 
 

@@ -1,13 +1,14 @@
 """Send a driver along held-out routes, and report."""
 
 import csv
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import product
 
 from treadle.recipes.driving.sim.animation import record
-from treadle.recipes.driving.sim.drivers import load_driver
+from treadle.recipes.driving.sim.drivers import load_drivers
 from treadle.recipes.driving.sim.interface import TURNS, Route, Simulator
-from treadle.recipes.driving.sim.scoring import Score, attempt, score
+from treadle.recipes.driving.sim.scoring import Score, attempts, score
 from treadle.recipes.driving.sim.settings import Density, Drive
 
 _ROW = "{:<8}{:<9}{:<18}{:<18}{:>10}{:>6}{:>10}"
@@ -18,8 +19,9 @@ def held_out_routes(count: int, looks: list[str], density: Density, seed: int) -
     return [Route(TURNS[n % 3], density, looks[n // 3 % len(looks)], True, (1, seed, n)) for n in range(count)]
 
 
-def drive(simulator: Simulator, settings: Drive) -> list[Score]:
-    model, driver = load_driver(settings.driver)
+def drive(simulator: Simulator, settings: Drive, others: Sequence[Simulator] = ()) -> list[Score]:
+    """With `others`, several routes are driven side by side, which is faster for a network."""
+    model, drivers = load_drivers(settings.driver)
     for path in filter(None, (settings.out, settings.record)):
         path.parent.mkdir(parents=True, exist_ok=True)
     conditions = {
@@ -27,12 +29,12 @@ def drive(simulator: Simulator, settings: Drive) -> list[Score]:
         for look, density in product(settings.looks, settings.densities)
     }
     if settings.record:
-        record(simulator, next(iter(conditions.values()))[0], driver, settings.record)
+        record(simulator, next(iter(conditions.values()))[0], drivers, settings.record)
     print(f"{model}: success on {settings.routes} routes each, with 95% intervals")
     print(_ROW.format("look", "density", "NoCrash", "Traffic-school", "collisions", "lost", "timeouts"))
     scores = []
     for (look, density), routes in conditions.items():
-        scores.append(score(model, look, density, [attempt(simulator, route, driver) for route in routes]))
+        scores.append(score(model, look, density, attempts([simulator, *others], routes, drivers)))
         print(_row(scores[-1]), flush=True)
     if settings.out:
         rows = [asdict(one) for one in scores]
@@ -44,7 +46,5 @@ def drive(simulator: Simulator, settings: Drive) -> list[Score]:
 
 
 def _row(one: Score) -> str:
-    share = "{:.0%} ({:.0%}-{:.0%})".format
-    nocrash = share(one.nocrash, one.nocrash_low, one.nocrash_high)
-    school = share(one.traffic_school, one.traffic_school_low, one.traffic_school_high)
-    return _ROW.format(one.look, one.density, nocrash, school, one.collisions, one.lost, one.timeouts)
+    shares = one.worded("nocrash"), one.worded("traffic_school")
+    return _ROW.format(one.look, one.density, *shares, one.collisions, one.lost, one.timeouts)

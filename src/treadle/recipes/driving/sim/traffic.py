@@ -51,9 +51,8 @@ class Walker:
     rest: float
     colour: Colour
 
-    @property
-    def place(self) -> complex:
-        return beside(self.arm, self.distance, self.right)
+    def __post_init__(self) -> None:
+        self.place = beside(self.arm, self.distance, self.right)
 
     def step(self, cars: list[Car], random: np.random.Generator) -> None:
         place = self.place
@@ -63,11 +62,12 @@ class Walker:
                 return
         for car in cars:
             offset = (place - car.place) / car.forward
-            closing = offset.imag * (-1j * outward(self.arm) * self.pace / car.forward).imag < 0
-            if closing and -3 < offset.real < 3.5 and abs(offset.imag) < 1.7:
+            alongside = -3 < offset.real < 3.5 and abs(offset.imag) < 1.7
+            if alongside and offset.imag * (-1j * outward(self.arm) * self.pace / car.forward).imag < 0:
                 self.pace = -self.pace  # waiting instead could leave both waiting for the other
                 return
         self.right += self.pace * TICK
+        self.place = beside(self.arm, self.distance, self.right)
         if abs(self.right) >= _WAITING_PLACE and self.right * self.pace > 0:
             self.pace, self.rest = -self.pace, random.uniform(5, 25)
 
@@ -118,8 +118,8 @@ class Traffic:
     def intentions(self, car: Car) -> Intentions:
         signal, room = self.lights.signal(car.path.arm), AT_STOP_LINE - car.along
         too_late = room < 0 or (signal == "amber" and car.speed**2 > 1.5 * expert.BRAKES * room)
-        others = np.array([other.place for other in (self.ego, *self.cars) if other is not car], complex)
-        walkers = np.array([walker.place for walker in self.walkers], complex)
+        others = [other.place for other in (self.ego, *self.cars) if other is not car]
+        walkers = [walker.place for walker in self.walkers]
         return expert.intentions(
             math.inf if signal == "green" or too_late else ARM - car.along,
             car.path.first_ahead(car.along, others, width=2.8, reach=33),
