@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import treadle
+from treadle.recipes.driving.jitter import jittered
 from treadle.recipes.driving.losses import losses, scores
 from treadle.recipes.driving.network import Driver, Outputs
 from treadle.recipes.driving.policy import drivable
@@ -104,3 +105,12 @@ def test_imagenet_weights_from_hugging_face():
     trunk = ResNet("resnet18", 3, 8)
     trunk.load_pretrained(name)
     assert trunk.layer4[1].bn2.num_batches_tracked > 0
+
+
+def test_jitter_varies_each_frame_and_keeps_a_red_light_red():
+    frames = torch.tensor([[[[25, 30, 255], [110, 255, 30], [100, 95, 95]]]], dtype=torch.uint8).repeat(500, 1, 1, 1)
+    torch.manual_seed(0)
+    torch.testing.assert_close(jittered(frames, 0), frames.float())
+    red, green, road = jittered(frames, 0.5)[:, 0].unbind(1)
+    assert (red[:, 2] > red[:, 1]).all() and (green[:, 1] > green[:, 2]).all()
+    assert road.min() < 60 and road.max() > 160 and red.max() == 255

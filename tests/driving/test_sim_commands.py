@@ -12,14 +12,16 @@ import pytest
 from driving.recorded import train
 from PIL import Image
 
+import treadle
 from treadle.cli import main
 from treadle.recipes.driving.policy import load_policy
-from treadle.recipes.driving.sim.drivers import load_driver
+from treadle.recipes.driving.settings import Small
+from treadle.recipes.driving.sim.drivers import load_drivers
 from treadle.recipes.driving.sim.interface import LEFT, Route
 
 pytest.importorskip("highway_env")
 
-from treadle.recipes.driving.sim.expert import expert
+from treadle.recipes.driving.sim.expert import expert, pedals
 from treadle.recipes.driving.sim.junction import Junction
 
 COLLECT = ["driving", "collect", "--episodes", "2", "--noise", "0.5"]
@@ -67,6 +69,48 @@ def test_targets_steer_against_the_noise(collected):
     assert np.corrcoef(target, driven - target)[0, 1] < -0.2
 
 
+def test_disturbed_pedals_are_recorded_and_never_the_targets():
+    assert (
+        main(
+            [
+                "driving",
+                "collect",
+                "--episodes",
+                "1",
+                "--noise",
+                "0",
+                "--pedal-noise",
+                "1",
+                "--sides",
+                "false",
+                "--out",
+                "data",
+            ]
+        )
+        == 0
+    )
+    frames = measurements(Path("data/episode_00000"))
+    for frame in frames:
+        stops = [frame[f"stop_{name}"] for name in ("traffic_lights", "vehicle", "pedestrian")]
+        wanted = pedals(frame["playerMeasurements"]["forwardSpeed"], frame["directions"], stops)
+        assert (frame["throttle"], frame["brake"], frame["steer_noise"]) == (*wanted, frame["steer"])
+    pushes = [frame["throttle_noise"] - frame["throttle"] for frame in frames]
+    assert min(pushes) < -0.2 and max(pushes) > 0.2
+
+
+def test_a_collection_that_knew_no_pedal_noise_is_continued(collected):
+    shutil.copytree(collected, "old")
+    Path("old/metadata.json").write_text(json.dumps({"treadle": {"noise": 0.5, "seed": 0, "sides": True}}))
+    assert main([*COLLECT, "--out", "old"]) == 0
+
+
+def test_train_without_data_records_a_few_drives_and_flags_beat_its_small_defaults():
+    assert main(["driving", "train", "--steps", "2", "--batch-size", "64", "--quiet", "--run", "run"]) == 0
+    run = treadle.open("run")
+    assert (run.step, run.settings["batch_size"], run.config["perception_size"]) == (2, 64, Small.perception_size)
+    assert "valid/loss" in run.metrics and main(["resume", "run"]) == 0
+
+
 def test_an_interrupted_collection_ends_as_the_same_files(collected):
     shutil.copytree(collected, "again")
     Path("again/episode_00001").rename("again/unfinished")
@@ -99,7 +143,7 @@ def test_drive_writes_scores_and_an_animation(capsys):
 @pytest.mark.parametrize("model", ["baseline", "squeeze"])
 def test_a_run_senses_on_the_road_what_was_recorded_for_it(collected, model):
     train(f"--data {collected} --model {model} --angles 0 --steps 2 --run run")
-    (kind, driver), policy, junction = load_driver("run"), load_policy("run"), Junction()
+    (kind, drivers), policy, junction = load_drivers("run"), load_policy("run"), Junction()
     state, episode = junction.reset(Route(LEFT, "empty", "noon", False, (0, 0, 0, 0))), collected / "episode_00000"
     for number, frame in enumerate(measurements(episode)[:60]):
         image, mask = (
@@ -108,7 +152,7 @@ def test_a_run_senses_on_the_road_what_was_recorded_for_it(collected, model):
         stops = [frame["stop_traffic_lights"], frame["stop_vehicle"], frame["stop_pedestrian"]]
         speed = frame["playerMeasurements"]["forwardSpeed"]
         expected = policy(image[None], mask[None, ..., 0], [stops], [speed], [int(frame["directions"])])
-        assert list(driver(state, junction.view)) == expected[0].tolist()
+        assert list(drivers([state], [junction.view])[0]) == expected[0].tolist()
         state = junction.step((frame["steer_noise"], frame["throttle_noise"], frame["brake_noise"]))
     assert kind == model
 
@@ -117,8 +161,8 @@ def test_an_oracle_run_has_the_experts_pedals(collected):
     train(f"--data {collected} --angles 0 --steps 2 --oracle --run run")
     junction = Junction()
     state = junction.reset(Route(LEFT, "empty", "noon", True, (0,)))
-    controls, experts = load_driver("run")[1](state, junction.view), expert(state, junction.view)
-    assert controls[1:] == experts[1:] and controls.steer != experts.steer
+    (controls,), experts = load_drivers("run")[1]([state], [junction.view]), expert(state, junction.view)
+    assert controls[1:] == pytest.approx(experts[1:]) and controls.steer != experts.steer
 
 
 @pytest.mark.parametrize(
@@ -143,4 +187,4 @@ def test_mistakes_are_named(words, cause, capsys):
 def test_a_missing_simulator_names_the_extra():
     code = "import sys; sys.modules['highway_env'] = None; from treadle.cli import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", code, "driving", "collect"], capture_output=True, text=True)
-    assert done.returncode == 2 and ".[driving]" in done.stderr
+    assert done.returncode == 2 and "highway-env" in done.stderr

@@ -4,7 +4,7 @@ import pytest
 
 from treadle.recipes.driving.sim.expert import expert
 from treadle.recipes.driving.sim.interface import Intentions, State
-from treadle.recipes.driving.sim.scoring import Outcome, attempt, score, wilson
+from treadle.recipes.driving.sim.scoring import Outcome, attempt, pooled, score, wilson
 
 START = {
     "speed": 0,
@@ -61,6 +61,13 @@ def test_traffic_school_needs_arrival_too():
     found = score("m", "seen", "empty", [Outcome(*outcome) for outcome in outcomes])
     assert (found.nocrash, found.traffic_school, found.collisions, found.lost, found.timeouts) == (0.5, 0.25, 1, 0, 1)
     assert (found.traffic_school_low, found.traffic_school_high) == wilson(1, 4)
+
+
+def test_pooled_scores_are_those_of_all_the_routes():
+    outcomes = [Outcome(ending, lawful) for ending in ("arrived", "collision", "lost", "timeout") for lawful in (0, 1)]
+    parts = [outcomes * 3 + outcomes[:1], outcomes[1:5], outcomes[1:2] * 49]
+    whole = score("m", "seen", "all", [outcome for part in parts for outcome in part])
+    assert pooled([score("m", "seen", "empty", part) for part in parts]) == whole
 
 
 @pytest.mark.parametrize(

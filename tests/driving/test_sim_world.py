@@ -13,10 +13,10 @@ from highway_env.envs.intersection_env import IntersectionEnv
 from treadle.recipes.driving.sim import layout
 from treadle.recipes.driving.sim.camera import Band, Box, Camera
 from treadle.recipes.driving.sim.expert import expert, intentions, pulses, straight
-from treadle.recipes.driving.sim.interface import FOLLOW, LEFT, RIGHT, STRAIGHT, TURNS, Controls, Route
+from treadle.recipes.driving.sim.interface import FOLLOW, LEFT, RIGHT, STRAIGHT, TURNS, Controls, Route, one_by_one
 from treadle.recipes.driving.sim.junction import Junction
 from treadle.recipes.driving.sim.looks import LOOKS
-from treadle.recipes.driving.sim.scoring import attempt
+from treadle.recipes.driving.sim.scoring import attempt, attempts
 from treadle.recipes.driving.sim.testing import held_out_routes
 from treadle.recipes.driving.sim.traffic import Car, Walker
 
@@ -110,6 +110,24 @@ def test_the_expert_arrives_lawfully_in_traffic(density):
 def test_never_steering_succeeds_on_the_straight_third_alone():
     routes = held_out_routes(12, ["noon"], "empty", 0)
     assert [one.turn for one in routes if attempt(Junction(), one, straight).ending == "arrived"] == [STRAIGHT] * 4
+
+
+def test_routes_end_side_by_side_as_they_do_alone():
+    routes = held_out_routes(5, ["noon"], "empty", 0)
+    alone = [attempt(Junction(), one, straight) for one in routes]
+    assert attempts([Junction() for _ in range(3)], routes, one_by_one(straight)) == alone
+    assert len(set(alone)) > 1
+
+
+def test_the_first_hazard_is_the_one_that_a_search_of_the_whole_stretch_finds():
+    random = np.random.default_rng(0)
+    for path in layout.paths().values():
+        for start in random.integers(240, 480, 20):
+            stretch = path.points[start : start + 132]
+            places = random.choice(stretch, 3) + random.normal(0, 3, (3, 2)) @ [1, 1j]
+            gaps = abs(stretch[:, None] - places)
+            ahead = gaps.argmin(0)[gaps.min(0) < 2.8] / 4
+            assert path.first_ahead(start / 4, places.tolist(), 2.8, 33) == ahead[ahead > 2.5].min(initial=np.inf)
 
 
 def test_held_out_routes_never_start_where_others_do():

@@ -16,5 +16,6 @@ COMMANDS = {
     "driving embed": ("treadle.recipes.driving:embed", "Compute a squeeze teacher's embeddings"),
     "driving collect": ("treadle.recipes.driving.sim:collect", "Record the drives of an expert in a simulator"),
     "driving drive": ("treadle.recipes.driving.sim:drive", "Score a driver on routes in a simulator"),
+    "driving all": ("treadle.recipes.driving:run_all", "Collect, train a teacher, a mimic and a baseline, and drive"),
 }
 """A command's words, its function's place, and its summary. Listing them imports no recipe."""

@@ -30,20 +30,22 @@ def losses(outputs: Outputs, batch: Batch, settings: Driving) -> dict[str, Tenso
 def scores(outputs: Outputs, batch: Batch, settings: Driving) -> dict[str, Any]:
     """`loss` totals the absolute errors of controls and embeddings, and `mse` their squares."""
     error = outputs.controls(batch["branch"]) - batch["controls"]
+    steer = CONTROLS.index("steer")
+    by_command = {
+        "control_mae": error.abs().mean(1),
+        "control_mse": error.square().mean(1),
+        "steer_mae": error[:, steer].abs(),
+        "always_straight_mae": batch["controls"][:, steer].abs(),
+    }
     values: dict[str, Any] = {}
     for total, kind, size in (("loss", "mae", torch.abs), ("mse", "mse", torch.square)):
         values[total] = values[f"control_{kind}"] = size(error).mean()
         if settings.taught:
             gaps = zip(EMBEDDINGS, settings.embedding_weights, _gaps(outputs, batch), strict=True)
-            parts = {f"mimic_{kind}/{name}": size(gap).sum(1).mean() / 3 for name, weight, gap in gaps if weight}
-            mimic = settings.mimic_weight * sum(parts.values())
-            values |= {total: values[total] + mimic, f"mimic_{kind}": mimic, **parts}
-    steer = CONTROLS.index("steer")
-    by_command = {
-        "control_mae": error.abs().mean(1),
-        "steer_mae": error[:, steer].abs(),
-        "always_straight_mae": batch["controls"][:, steer].abs(),
-    }
+            parts = {f"mimic_{kind}/{name}": size(gap).sum(1) / 3 for name, weight, gap in gaps if weight}
+            mimic = settings.mimic_weight * sum(parts.values(), error.new_zeros(len(error)))
+            by_command[f"mimic_{kind}"] = mimic
+            values |= {total: values[total] + mimic.mean(), f"mimic_{kind}": mimic.mean(), **parts}
     for branch, command in enumerate(COMMANDS):
         chosen = batch["branch"] == branch
         for name, errors in by_command.items():

@@ -83,22 +83,16 @@ def _trunk(settings: Driving, name: str, features: int) -> nn.Module:
 
 
 def settings_of(run: "treadle.Run") -> Driving:
-    if (recipe := saved(run)[0]) != "driving train":
+    if (recipe := saved(run)[0]) == "driving all":
+        raise treadle.UsageError(f"{run.path} holds several networks: name one, such as {run.path}/stages/mimic")
+    if recipe != "driving train":
         raise treadle.UsageError(f"{run.path} was made by treadle {recipe}, not by treadle driving train")
     return Driving.of(run)
 
 
-def trained(run: "treadle.Run", checkpoint: str | int = "best") -> Driver:
+def trained(run: "treadle.Run", checkpoint: str | int = "best", raw: bool = False) -> Driver:
     """A run's network in eval mode. A run that had nothing to validate on has no best, and gives its last."""
     with torch.random.fork_rng(devices=[]):
         model = Driver(settings_of(run))
-    run.load(model, "last" if checkpoint == "best" and not run.best else checkpoint)
+    run.load(model, "last" if checkpoint == "best" and not run.best else checkpoint, raw=raw)
     return model.eval()
-
-
-def device_named(name: str | None) -> torch.device:
-    name = ("cuda" if torch.cuda.is_available() else "cpu") if name in (None, "auto") else name
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise treadle.UsageError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error

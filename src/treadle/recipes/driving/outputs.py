@@ -10,9 +10,8 @@ from torch import Tensor
 
 import treadle
 from treadle.recipes.driving.batches import Batch, Frames
-from treadle.recipes.driving.cache import whole
 from treadle.recipes.driving.episodes import COMMANDS, CONTROLS
-from treadle.recipes.driving.network import Driver
+from treadle.recipes.driving.network import Driver, trained
 from treadle.recipes.driving.pictures import CLASSES
 
 SHOWN = 4
@@ -37,9 +36,9 @@ def _words(controls: Tensor) -> str:
 
 
 @torch.no_grad()
-def write_predictions(path: Path, model: Driver, frames: Frames, device: torch.device) -> None:
-    rows = iter(frames.samples.table)
-    with whole(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+def write_predictions(folder: Path, run: "treadle.Run", checkpoint: str | int, frames: Frames, device: Any) -> None:
+    model, rows, path = trained(run, checkpoint).to(device), iter(frames.samples.table), folder / "predictions.csv"
+    with treadle.whole_file(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
         writer.writerow(["episode", "frame", "angle", "command", *CONTROLS, *(f"true_{name}" for name in CONTROLS)])
         for batch in frames.in_order(device):

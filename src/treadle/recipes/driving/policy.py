@@ -9,7 +9,7 @@ from PIL import Image
 
 import treadle
 from treadle.recipes.driving.episodes import branch_of
-from treadle.recipes.driving.network import device_named, settings_of, trained
+from treadle.recipes.driving.network import settings_of, trained
 from treadle.recipes.driving.pictures import prepared
 
 LEAST_BRAKE = 0.05
@@ -17,7 +17,7 @@ LEAST_BRAKE = 0.05
 
 class Policy:
     def __init__(self, run: "treadle.Run", checkpoint: str | int, device: str | None) -> None:
-        self._settings, self._device = settings_of(run), device_named(device)
+        self._settings, self._device = settings_of(run), treadle.pick_device(device)
         self._model = trained(run, checkpoint).to(self._device)
         self.kind, self.oracle = self._settings.model, self._settings.oracle
         self.needs_masks = self.kind == "squeeze"

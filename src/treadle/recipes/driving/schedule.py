@@ -40,7 +40,8 @@ class Stalling(treadle.Schedule):
         return factor * treadle.Cosine(warmup=0.05).factor_at(step, total) if self.cosine else factor
 
     def after_step(self, step: Any, gather: Callable[[Any], list[Any]]) -> None:
-        self._waiting.append(loss_of(step))
+        loss = loss_of(step)
+        self._waiting.append(float(loss) if loss.is_cpu else loss)  # small tensors would pin the heap
         if step.number % CHECK_EVERY:
             return
         fresh = torch.tensor(gather([float(loss) for loss in self._waiting]), dtype=torch.float64).mean(0)

@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from treadle import UsageError
+from treadle.recipes.settings import plain
 from treadle.recipes.training import Training
 
 EPOCHS = 5
 Trunk = Literal["conv", "resnet18", "resnet34"]
 Split = Literal["command", "brake", "speed", "speed-throttle", "hazards", "hazards-moving", "camera", "noise"]
 Augmentation = Literal["soft", "soft_harder", "medium", "medium_harder", "high", "hard_harder"]
+
+
+def _require(holds: Any, message: str) -> None:
+    if not holds:
+        raise UsageError(message)
 
 
 def _listed(*values: Any) -> Any:
@@ -47,7 +53,7 @@ class Driving(Training):
     NAMES: ClassVar = ("imagenet",)
 
     data: str | None = None
-    """A folder of episodes, or its name under $COIL_DATASET_PATH."""
+    """A folder of episodes, or its name under $COIL_DATASET_PATH. By default a few drives, and --preset small."""
     more_data: list[str] = _listed()
     """Further folders to train on."""
     valid: str | None = None
@@ -87,6 +93,8 @@ class Driving(Training):
     """Each group's weight in the draw. By default they are equal."""
     augmentation: Augmentation | None = None
     """A preset that grows stronger as training goes on."""
+    jitter: float | None = None
+    """From 0 to 1: how far each frame's brightness, tint, saturation and contrast vary, from the first step on."""
     loss: Literal["L1", "L2"] = "L1"
     """The error of the controls and the speed: absolute or squared."""
     branch_weights: list[float] = _listed(0.95, 0.95, 0.95, 0.95, 0.05)
@@ -136,6 +144,7 @@ class Driving(Training):
         self._check_model()
         _require(0 < self.speed_factor < math.inf, "--speed-factor must be above 0")
         _require(0 < self.decay <= 1, "--decay must be above 0 and at most 1")
+        _require(0 <= (self.jitter or 0) <= 1, "--jitter must be from 0 to 1")
         _require(not (self.epochs and self.steps), "give --epochs or --steps, not both")
         _require(self.split or not (self.thresholds or self.shares), "--thresholds and --shares need a --split")
         _require(self.init or self.init_checkpoint is None, "--init-checkpoint needs --init")
@@ -176,15 +185,19 @@ class Driving(Training):
 
     def settled(self) -> Self:
         """With a limit, and with folders in place of names, so that the saved settings say what ran."""
-        if self.data is None:
-            raise UsageError("--data must name a folder of episodes; `treadle driving collect` makes one")
+        from treadle.recipes.driving.sim import sample
+
         return dataclasses.replace(
             self,
             epochs=None if self.steps else self.epochs or EPOCHS,
-            data=_folder(self.data),
+            data=_folder(str(sample()) if self.data is None else self.data),
             more_data=[_folder(name) for name in self.more_data],
             valid=self.valid and _folder(self.valid),
         )
+
+    @classmethod
+    def without_data(cls) -> dict[str, Any]:
+        return cls.PRESETS["small"] | {"steps": 300}
 
     @classmethod
     def translate(cls, tree: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -192,6 +205,34 @@ class Driving(Training):
         from treadle.recipes.driving.coiltraine import translate
 
         return translate(tree, path)
+
+
+@dataclass(kw_only=True)
+class Small(Driving):
+    """Networks that learn to drive in the simulator within minutes."""
+
+    steps: int | None = 3000
+    batch_size: int = 32
+    compile: bool | Literal["auto"] = False
+    jitter: float | None = 0.5
+    control_weights: list[float] = _listed(0.6, 0.2, 0.2)
+    rate: float = 1e-3
+    cosine: bool = True
+    perception_size: int = 64
+    intention_size: int = 32
+    conv: Convolutions = field(
+        default_factory=lambda: Convolutions([16, 32, 48, 64], [4, 3, 3, 3], [4, 2, 2, 1], [0.0] * 4)
+    )
+    conv_fc: Layers = _layers([128, 64], [0.0, 0.0])
+    speed_fc: Layers = _layers([32, 32], [0.0, 0.0])
+    intention_fc: Layers = _layers([32, 32], [0.0, 0.0])
+    join: Layers = _layers([128], [0.0])
+    join2: Layers = _layers([64], [0.0])
+    speed_head: Layers = _layers([32], [0.0])
+    branches: Layers = _layers([64], [0.0])
+
+
+Driving.PRESETS = {"small": {name: plain(getattr(Small(), name)) for name in Small.__annotations__}}
 
 
 @dataclass(kw_only=True)
@@ -204,11 +245,6 @@ class Embed:
     """A folder of episodes, in place of the teacher's own validation data."""
     device: str | None = None
     """Such as cpu or cuda:1. By default the best present."""
-
-
-def _require(holds: Any, message: str) -> None:
-    if not holds:
-        raise UsageError(message)
 
 
 def _folder(name: str) -> str:

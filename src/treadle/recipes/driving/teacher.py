@@ -1,7 +1,8 @@
 """A teacher's embeddings. They are found by its weights and by each sample's contents, so none can be stale."""
 
 import dataclasses
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import treadle
 from treadle.recipes.driving.batches import Frames
 from treadle.recipes.driving.cache import Mapped, digest, place
 from treadle.recipes.driving.episodes import STOPS
-from treadle.recipes.driving.network import device_named, settings_of, trained
+from treadle.recipes.driving.network import settings_of, trained
 from treadle.recipes.driving.samples import Samples, training_samples, validation_samples
 from treadle.recipes.driving.settings import Embed
 
@@ -21,9 +22,11 @@ class Teacher:
 
     def __init__(self, folder: Path, device: str | None = None) -> None:
         run = treadle.open(folder)
-        self.settings, self._device = settings_of(run), device_named(device)
+        self.settings, self._device = settings_of(run), treadle.pick_device(device)
         if self.settings.model != "squeeze":
             raise treadle.UsageError(f"{folder} trained a {self.settings.model}, and a teacher is a --model squeeze")
+        if run.status != "finished":
+            print(f"Note: {folder} has not finished. A mimic cannot continue once its best changes.", file=sys.stderr)
         self.model = trained(run)
         weights = [tensor.numpy() for tensor in self.model.state_dict().values()]
         self._key = digest(self.settings.speed_factor, self.settings.cut, self.settings.conv.strides, *weights)
@@ -41,7 +44,7 @@ class Teacher:
         return Mapped(path, (len(samples), sum(self.model.sizes)), np.float32, compute)
 
 
-def embed(settings: Embed) -> None:
+def embed(settings: Embed, say: Callable[[str], None] = print) -> None:
     teacher = Teacher(settings.run, settings.device)
     chosen = dataclasses.replace(teacher.settings, valid=settings.valid or teacher.settings.valid)
     if settings.data:
@@ -49,4 +52,4 @@ def embed(settings: Embed) -> None:
     chosen = chosen.settled()
     for name, samples in (("training", training_samples(chosen)), ("validation", validation_samples(chosen))):
         if samples:
-            print(f"{len(samples):,} {name} samples: {teacher.embeddings(samples).path}")
+            say(f"{len(samples):,} {name} samples: {teacher.embeddings(samples).path}")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ from torch import Tensor
 
 import treadle
 from treadle.recipes.driving.batches import SCORING_BATCH, Batch, Frames
+from treadle.recipes.driving.jitter import jittered
 from treadle.recipes.driving.losses import losses, scores
-from treadle.recipes.driving.network import Driver, settings_of, trained
+from treadle.recipes.driving.network import Driver, settings_of
 from treadle.recipes.driving.outputs import glimpse, write_predictions
 from treadle.recipes.driving.samples import Samples, training_samples, validation_samples
 from treadle.recipes.driving.schedule import Stalling, loss_of
@@ -21,42 +21,44 @@ from treadle.recipes.driving.settings import Driving
 from treadle.recipes.driving.teacher import Teacher
 
 GLIMPSE_EVERY = 1000
-REPORT_SECONDS = 60
 
 
 def train(settings: Driving) -> "treadle.Run":
     settings = settings.settled()
     chosen = [training_samples(settings), validation_samples(settings)]
-    torch.manual_seed(settings.seed)
-    model = Driver(settings)
-    if settings.pretrained and not settings.init:
-        model.load_pretrained(settings.pretrained)
+    model = new_model(settings)
     keywords = _keywords(settings, validated=chosen[1] is not None)
     data, valid = _frames(chosen, settings, model)
-    assert data and data.draw  # a split that does not fit the data is refused before a run is made
+    assert data
+    _ = data.draw  # a split that does not fit the data is refused before a run is made
     optimizer = torch.optim.Adam(model.parameters(), settings.rate)
 
     def loss(batch: Batch) -> dict[str, Tensor]:
         return losses(model(batch), batch, settings)
 
+    def jittered_loss(batch: Batch) -> dict[str, Tensor]:
+        return loss(batch | {"picture": jittered(batch["picture"], settings.jitter or 0)})
+
     state: dict[str, Any] = {"model": model, "optimizer": optimizer, "lowest": torch.tensor([math.inf, 0]).double()}
     with treadle.Loop(data, state=state, valid=valid, score=partial(score, settings, model), **keywords) as loop:
         held = f"{len(valid.samples):,} to validate on" if valid else "none to validate on, as there is one episode"
         loop.say(f"Data: {len(data.samples):,} samples to train on, and {held}.")
-        reported = time.monotonic()
         for step in loop:
-            step.log(step.update(optimizer, loss))
+            step.log(step.update(optimizer, jittered_loss if settings.jitter and settings.sensor == "rgb" else loss))
             state["lowest"] = _lowest(state["lowest"], step)
             if step.number == 1 or step.number % GLIMPSE_EVERY == 0:
                 step.log(glimpse(model, step.batch[0] if settings.accumulate > 1 else step.batch))
-            if loop.outputs and time.monotonic() - reported > REPORT_SECONDS:
-                treadle.report(loop.run)
-                reported = time.monotonic()
         if valid and loop.outputs:
-            write_predictions(loop.outputs / "predictions.csv", trained(loop.run).to(loop.device), valid, loop.device)
-    if loop.outputs:
-        treadle.report(loop.run)
+            write_predictions(loop.outputs, loop.run, "best", valid, loop.device)
     return loop.run
+
+
+def new_model(settings: Driving) -> Driver:
+    torch.manual_seed(settings.seed)
+    model = Driver(settings)
+    if settings.pretrained and not settings.init:
+        model.load_pretrained(settings.pretrained)
+    return model
 
 
 def _keywords(settings: Driving, validated: bool) -> dict[str, Any]:
@@ -101,7 +103,9 @@ def score(settings: Driving, model: Driver, batch: Batch) -> dict[str, Any]:
 def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
     settings = dataclasses.replace(settings_of(run), device=None)
     if data is not None:
-        settings = dataclasses.replace(settings, data=data, more_data=[], valid=data)
+        settings = dataclasses.replace(settings, valid=data)
+    if settings.valid:  # the training folders need not be on this machine
+        settings = dataclasses.replace(settings, data=settings.valid, more_data=[])
     settings, model = settings.settled(), Driver(settings)
     (frames,) = _frames([validation_samples(settings)], settings, model)
     if frames is None:

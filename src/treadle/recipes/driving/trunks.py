@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from treadle import UsageError
+from treadle.errors import needs_extra
 from treadle.recipes.driving.pictures import SIZE
 from treadle.recipes.driving.settings import Convolutions, Layers
 
@@ -97,8 +98,8 @@ def _read(source: str) -> dict[str, Tensor]:
     if not Path(source).is_file():
         if source.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
             raise UsageError(f"--pretrained {source} is neither a file nor a Hugging Face name")
-        from huggingface_hub import hf_hub_download
-
+        with needs_extra("hub"):
+            from huggingface_hub import hf_hub_download
         try:
             path = hf_hub_download(source, "model.safetensors")
         except Exception as error:  # of the network, the hub or its cache

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from treadle import UsageError
-from treadle.recipes.driving.cache import whole
+from treadle import UsageError, whole_file
 from treadle.recipes.driving.sim.expert import disturbed, expert, pulses
 from treadle.recipes.driving.sim.interface import TICK, TURNS, Controls, Route, Simulator, State, View
 from treadle.recipes.driving.sim.scoring import attempt
@@ -23,9 +22,10 @@ from treadle.recipes.driving.sim.settings import DENSITIES, Collect
 
 _CAMERAS = {"Central": 0.0, "Left": math.radians(-30), "Right": math.radians(30)}
 _TRIES = 20
+_PRINT = partial(print, flush=True)
 
 
-def collect(simulator: Simulator, settings: Collect, say: Callable[[str], None] = partial(print, flush=True)) -> None:
+def collect(simulator: Simulator, settings: Collect, say: Callable[[str], None] = _PRINT) -> None:
     settings.out.mkdir(parents=True, exist_ok=True)
     with _claimed(settings):
         for number in range(settings.episodes):
@@ -47,7 +47,7 @@ def _claimed(settings: Collect) -> Iterator[None]:
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         if all(each.name.startswith(f".{path.name}.") for each in settings.out.iterdir()):  # a kill leaves a draft
-            with whole(path) as file:
+            with whole_file(path) as file:
                 file.write(json.dumps({"treadle": wanted}, indent=1, sort_keys=True).encode())
         _refuse_changes(path, wanted)
         yield

@@ -3,9 +3,8 @@
 import cmath
 
 import numpy as np
-from highway_env.utils import are_polygons_intersecting
-from highway_env.vehicle.kinematics import Vehicle
 
+from treadle.errors import needs_extra
 from treadle.recipes.driving.sim import layout, scenery
 from treadle.recipes.driving.sim.camera import AHEAD, POLE, Box, Camera
 from treadle.recipes.driving.sim.expert import FULL_LOCK, acceleration
@@ -13,6 +12,10 @@ from treadle.recipes.driving.sim.interface import TICK, Controls, Route, State, 
 from treadle.recipes.driving.sim.looks import LOOKS
 from treadle.recipes.driving.sim.settings import Looks
 from treadle.recipes.driving.sim.traffic import AT_STOP_LINE, Car, Traffic
+
+with needs_extra("driving"):
+    from highway_env.utils import are_polygons_intersecting
+    from highway_env.vehicle.kinematics import Vehicle
 
 _LOOK_AHEAD = 6.0
 _FOOTPRINT = (

@@ -10,9 +10,12 @@ from functools import cache
 from itertools import pairwise
 
 import numpy as np
-from highway_env.envs.intersection_env import IntersectionEnv
 
+from treadle.errors import needs_extra
 from treadle.recipes.driving.sim.interface import LEFT, RIGHT, STRAIGHT
+
+with needs_extra("driving"):
+    from highway_env.envs.intersection_env import IntersectionEnv
 
 LANE = 4.0
 SIDEWALK = 3.0

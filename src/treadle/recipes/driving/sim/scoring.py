@@ -88,6 +88,17 @@ def score(model: str, look: str, density: str, outcomes: Sequence[Outcome]) -> S
     return Score(model, look, density, routes, *shares, endings["collision"], endings["lost"], endings["timeout"])
 
 
+def pooled(scores: Sequence[Score]) -> Score:
+    """One score over the routes of several densities."""
+    outcomes = []
+    for one in scores:
+        arrived, lawful = round(one.nocrash * one.routes), round(one.traffic_school * one.routes)
+        counts: dict[Ending, int] = {"collision": one.collisions, "lost": one.lost, "timeout": one.timeouts}
+        outcomes += [Outcome("arrived", number < lawful) for number in range(arrived)]
+        outcomes += [Outcome(ending, False) for ending in Counter(counts).elements()]
+    return score(scores[0].model, scores[0].look, "all", outcomes)
+
+
 def wilson(successes: int, trials: int) -> tuple[float, float]:
     """The 95% score interval of a share, which stays honest at none and at all."""
     z = NormalDist().inv_cdf(0.975)

@@ -1,0 +1,1 @@
+"""`treadle driving all`: from the first recorded drive to the scores on the road."""

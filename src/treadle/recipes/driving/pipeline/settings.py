@@ -1,0 +1,120 @@
+"""The settings of `treadle driving all`, and those that it gives each stage."""
+
+# ruff: noqa: RUF009 (the calls give fields)
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from treadle import UsageError
+from treadle.recipes.driving.settings import Driving, Small
+from treadle.recipes.driving.sim.settings import DENSITIES, Collect, Density, Drive, Looks
+
+Model = Literal["expert", "straight", "teacher", "mimic", "untaught", "baseline"]
+HARMLESS = ("workers", "device", "compile", "log", "save", "save_at", "keep", "tensorboard", "quiet")
+OF_ONE_CALL = ("run", "profile")
+
+
+def _no_flag(value: Any) -> Any:
+    return field(default_factory=lambda: value, init=False)
+
+
+@dataclass(kw_only=True)
+class Pipeline(Small):
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "large": {
+            "models": ["expert", "straight", "teacher", "mimic", "untaught", "baseline"],
+            "episodes": 432,
+            "teacher_steps": 4000,
+            "steps": 15_000,
+        }
+    }
+
+    data: str | None = None
+    """Episodes to train on. By default --episodes are recorded into RUN/data."""
+    models: list[Model] = field(default_factory=lambda: ["straight", "mimic", "baseline"])
+    """Who is trained and scored. Untaught is the mimic's net without the mimic loss. A mimic brings its teacher."""
+    episodes: int = 108
+    """How many routes to record."""
+    noise: float = 0.5
+    """The share of the recorded time in which the steering is disturbed."""
+    pedal_noise: float = 0.3
+    """The share of the recorded time in which the pedals are disturbed."""
+    sides: bool = False
+    """Record the left and right cameras too."""
+    teacher_steps: int = 1500
+    """How long the teacher trains. --steps or --epochs is for each of the others."""
+    routes: int = 60
+    """Held-out routes for each look and density: a third each go left, right and straight."""
+    looks: list[Looks] = field(default_factory=lambda: ["seen", "unseen"])
+    """Where to score: in the looks that are recorded, in those that never are, or both."""
+    densities: list[Density] = field(default_factory=lambda: list(DENSITIES))
+    """In how much traffic to score."""
+    model: Any = _no_flag("baseline")
+    teacher: Any = _no_flag(None)
+    init: Any = _no_flag(None)
+    init_checkpoint: Any = _no_flag(None)
+    ranks: Any = _no_flag(1)
+    allow: Any = _no_flag(())
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.at_least(1, "teacher_steps")
+        self.models, self.looks, self.densities = map(_once, (self.models, self.looks, self.densities))
+        # Whatever a later stage would refuse is refused before the first begins.
+        self.collecting(Path())
+        self.driving("expert")
+        if not self.models:
+            raise UsageError("--models needs at least one value")
+        if "mimic" in self.models and not self.mimic_weight:
+            raise UsageError("a mimic needs a --mimic-weight above 0; without the loss it is --models untaught")
+        if "mimic" in self.models and self.intention_size != self.intention_fc.neurons[-1]:
+            raise UsageError("--intention-size must be the last of --intention-fc.neurons, which is the teacher's")
+
+    @property
+    def trained(self) -> list[str]:
+        needed = {*self.models, *["teacher"] * ("mimic" in self.models)}
+        return [name for name in ("teacher", "mimic", "untaught", "baseline") if name in needed]
+
+    def saved(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values().items() if name not in OF_ONE_CALL}
+
+    def compared(self) -> dict[str, Any]:
+        """What must stay the same for a run to continue."""
+        return {name: value for name, value in self.saved().items() if name not in HARMLESS}
+
+    def collecting(self, folder: Path) -> Collect:
+        names = ("episodes", "noise", "pedal_noise", "sides", "seed")
+        return Collect(out=folder / "data", **{name: getattr(self, name) for name in names})
+
+    def training(self, name: str, folder: Path) -> Driving:
+        owns: dict[str, dict[str, Any]] = {
+            "teacher": {"model": "squeeze", "steps": self.teacher_steps, "epochs": None}
+            | dict.fromkeys(("pretrained", "augmentation", "jitter")),
+            "mimic": {"model": "mimic", "teacher": stage(folder, "teacher")},
+            "untaught": {"model": "mimic", "mimic_weight": 0.0},
+            "baseline": {},
+        }
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(Driving)}
+        values |= {"data": self.data or str(self.collecting(folder).out), "run": stage(folder, name)}
+        # The folder may have been moved. The engine still compares the samples and the embeddings by their contents.
+        return Driving(**values | owns[name] | {"allow": ["config.data", "config.teacher"]})
+
+    def driving(self, driver: str) -> Drive:
+        return Drive(driver=driver, routes=self.routes, looks=self.looks, densities=self.densities, seed=self.seed)
+
+    @classmethod
+    def without_data(cls) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def translate(cls, tree: dict[str, Any], path: Path) -> dict[str, Any]:
+        raise UsageError(f"{path} is a COiLTRAiNE config, which is for one network: give it to `treadle driving train`")
+
+
+def stage(folder: Path, name: str) -> Path:
+    return folder / "stages" / name
+
+
+def _once(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))

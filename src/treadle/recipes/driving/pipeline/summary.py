@@ -1,0 +1,75 @@
+"""What people read: scores.csv, the report's sections, and a table for the console."""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import treadle
+from treadle.recipes.driving.pipeline.settings import Pipeline, stage
+from treadle.recipes.driving.sim.scoring import Score, pooled
+from treadle.recipes.driving.sim.settings import Density, Looks
+
+SCORES, FILM = Path("outputs/scores.csv"), Path("outputs/drive.gif")
+COLUMNS = ("model", "look", "density", "routes", "nocrash", "traffic_school")
+CAUTION = (
+    "Success on held-out routes, with 95% intervals that cover the choice of routes and not of the training seed. "
+    "These scores are from Treadle's small simulator: they are not CARLA figures."
+)
+
+
+def write(folder: Path, settings: Pipeline, scores: Sequence[Score]) -> None:
+    _training(folder, settings).save(folder)
+    if not scores:
+        return
+    with treadle.whole_file(folder / SCORES, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(map(asdict, scores))
+    road = treadle.Section("On the road").text(CAUTION)
+    if (folder / FILM).exists():
+        road.animation(folder / FILM, title="The first route: {}, {} look, {} traffic".format(*filmed(settings)))
+    road.table(map(_row, _by_look(scores)), title="Over all densities")
+    road.table(map(_row, scores), title="By density").save(folder)
+
+
+def filmed(settings: Pipeline) -> tuple[str, Looks, Density]:
+    name = "mimic" if "mimic" in settings.models else settings.models[-1]
+    return name, settings.looks[0], "regular" if "regular" in settings.densities else settings.densities[0]
+
+
+def totals(scores: Sequence[Score]) -> dict[str, float]:
+    rules = ("nocrash", "traffic_school")
+    return {f"test/{each.model}/{each.look}/{rule}": getattr(each, rule) for each in _by_look(scores) for rule in rules}
+
+
+def as_text(scores: Sequence[Score]) -> str:
+    rows = [_row(each) for each in (*scores, *_by_look(scores))]
+    line = "{:<10}{:<8}{:<9}{:>6}  {:<18}{:<18}{:>10}{:>6}{:>10}".format
+    return "\n".join([line(*rows[0]), *(line(*row.values()) for row in rows), CAUTION])
+
+
+def _by_look(scores: Sequence[Score]) -> list[Score]:
+    return [pooled(list(group)) for _, group in groupby(scores, lambda each: (each.model, each.look))]
+
+
+def _row(one: Score) -> dict[str, Any]:
+    shares = {"NoCrash": one.worded("nocrash"), "Traffic-school": one.worded("traffic_school")}
+    endings = {"collisions": one.collisions, "lost": one.lost, "timeouts": one.timeouts}
+    return {name: getattr(one, name) for name in COLUMNS[:4]} | shares | endings
+
+
+def _training(folder: Path, settings: Pipeline) -> "treadle.Section":
+    section, metric, lines, rows = treadle.Section("Training", order=1), "valid/control_mae", {}, []
+    for name in settings.trained:
+        if stage(folder, name).exists():
+            run = treadle.open(stage(folder, name))
+            scored = [row for row in run.rows() if metric in row]
+            lines[name] = [row["step"] for row in scored], [row[metric] for row in scored]
+            facts = {"steps": run.step, "seconds": run.metrics.get("time/seconds"), metric: run.metrics.get(metric)}
+            rows.append({"model": name, **facts, "its own report": f"{stage(Path(), name)}/report.html"})
+    if not rows:
+        return section.text("No network has been trained.")
+    return section.table(rows).chart(lines=lines, x="step", title="Error of the controls on held-out episodes")

@@ -1,0 +1,123 @@
+"""`driving all`, with networks too small to drive and routes too few to rank them."""
+
+import csv
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from driving.recorded import refusal
+
+import treadle
+from treadle.cli import main
+
+pytest.importorskip("highway_env")
+
+from treadle.recipes.driving.pipeline import stages
+
+ALL = (
+    "driving all --models straight mimic untaught baseline --episodes 2 --teacher-steps 4 --steps 6 --save 2 "
+    "--routes 3 --looks seen --densities empty --batch-size 4 --conv.channels 4 4 4 4 --oracle --device cpu --quiet"
+)
+NETWORKS = ("teacher", "mimic", "untaught", "baseline")
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, own_cache):
+    run = tmp_path_factory.mktemp("all")
+    assert main([*ALL.split(), "--run", str(run)]) == 0
+    return run
+
+
+def scores(run):
+    return list(csv.DictReader(Path(run, "outputs/scores.csv").read_text().splitlines()))
+
+
+def test_it_ends_in_scores_and_one_report(whole, capsys):
+    rows = scores(whole)
+    assert list(rows[0]) == ["model", "look", "density", "routes", "nocrash", "traffic_school"]
+    assert [row["model"] for row in rows] == ["straight", "mimic", "untaught", "baseline"]
+    assert list(rows[0].values())[1:] == ["seen", "empty", "3", str(1 / 3), str(1 / 3)]
+    assert treadle.open(whole).metrics["test/straight/seen/nocrash"] == 1 / 3
+    (whole / "report.html").unlink()
+    assert main(["report", str(whole)]) == main(["status", str(whole)]) == 0
+    assert "finished" in capsys.readouterr().out
+    page = (whole / "report.html").read_text()
+    assert "33% (6%-79%)" in page and "data:image/gif" in page and "not CARLA figures" in page
+
+
+def test_the_students_differ_in_nothing_but_their_net_and_loss(whole):
+    teacher, *students = (treadle.open(whole / "stages" / name) for name in NETWORKS)
+    assert (teacher.config["model"], teacher.step) == ("squeeze", 4)
+    assert ["train/mimic" in run.metrics for run in students] == [True, False, False]
+    settings = [run.notes["settings"] for run in students]
+    differing = {name for own in settings for name in own if own[name] != settings[0][name]}
+    assert differing == {"model", "teacher", "mimic_weight"}
+    assert students[0].weights().keys() == students[1].weights().keys() != students[2].weights().keys()
+
+
+def test_killed_stopped_and_moved_it_ends_the_same(whole, monkeypatch, capsys):
+    with subprocess.Popen([sys.executable, "-m", "treadle", *ALL.split(), "--run", "first"]) as process:
+        while not Path("first/data/episode_00000").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    assert "noise was 0.5 and is now 0.1" in refusal(capsys, "resume first --noise 0.1")
+
+    def interrupt_once(module, name, call):
+        original, calls = getattr(module, name), iter(range(1, 1000))
+
+        def interrupted(*arguments):
+            if next(calls) == call:
+                os.kill(os.getpid(), signal.SIGINT)
+            return original(*arguments)
+
+        monkeypatch.setattr(module, name, interrupted)
+
+    interrupt_once(stages.training, "jittered", 3)
+    interrupt_once(stages, "attempts", 2)
+    assert main(["resume", "first"]) == 130
+    assert treadle.open("first").status == "stopped" and 0 < treadle.open("first/stages/mimic").step < 6
+    shutil.move("first", "moved")
+    assert main(["resume", "moved"]) == 130 and len(scores("moved")) == 2
+    assert main([*ALL.split(), "--run", "moved"]) == 0
+    assert scores("moved") == scores(whole)
+    for name in NETWORKS:
+        ours, theirs = (treadle.open(Path(run, "stages", name)).weights() for run in ("moved", whole))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_finished_run_does_nothing_again_and_refuses_changes(whole, monkeypatch, capsys):
+    monkeypatch.setattr(stages, "attempts", None)
+    before = scores(whole)
+    assert main(["resume", str(whole), "--quiet", "false"]) == 0
+    assert "33% (6%-79%)" in capsys.readouterr().out
+    for flags, cause in {"--steps 9": "steps was 6", "--routes 6": "routes was 3", "--models mimic": "models"}.items():
+        message = refusal(capsys, f"resume {whole} {flags}")
+        assert cause in message and "allow" not in message
+    assert "stages/mimic" in refusal(capsys, f"driving drive {whole}")
+    assert scores(whole) == before and treadle.open(whole).status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--routes 10", "multiple of 3"),
+        ("--episodes 0", "--episodes must be"),
+        ("--mimic-weight 0", "--models untaught"),
+        ("--intention-size 7", "the teacher's"),
+        ("--pretrained imagenet", "needs --trunk"),
+        ("--conv.strides 9 9 9 9", "leave nothing"),
+        ("--data nowhere", "no folder nowhere"),
+        ("--model mimic", "does not take"),
+        ("--ranks 2", "does not take"),
+    ],
+)
+def test_a_mistake_is_named_before_any_stage(flags, cause, capsys):
+    assert cause in refusal(capsys, f"driving all {flags}")
+    assert not list(Path().iterdir())
