@@ -15,5 +15,7 @@ def jittered(frames: Tensor, strength: float) -> Tensor:
     gain, saturation, contrast = (spread(1) + 0.3 * spread(3)).exp(), 1 + spread(1), 1 + spread(1)
     grey = gain.new_tensor(LUMA).view(3, 1)
     mix = grey + saturation * (torch.eye(3, device=frames.device) - grey)
-    pixels = torch.baddbmm(128 * (1 - contrast) * gain, frames.flatten(1, 2).float(), mix * contrast * gain)
-    return pixels.clamp_(0, 255).view(frames.shape)
+    pixels = frames.flatten(1, 2).float() @ (mix * contrast * gain)
+    # Along whole rows, as torch is slow to broadcast over three channels.
+    lift = (128 * (1 - contrast) * gain).to(pixels.dtype).repeat(1, 1, frames.shape[2])
+    return pixels.view(*frames.shape[:2], -1).add_(lift).clamp_(0, 255).view(frames.shape)

@@ -29,7 +29,7 @@ def planes(pictures: Tensor) -> Tensor:
     """Floats in NCHW from frames in NHWC, over 255, or from masks, one-hot."""
     if pictures.ndim == 3:
         return F.embedding(pictures.int(), torch.eye(CLASSES, device=pictures.device)).permute(0, 3, 1, 2)
-    return pictures.to(torch.float32, copy=True).div_(255).permute(0, 3, 1, 2)
+    return (pictures if pictures.is_floating_point() else pictures.float()).permute(0, 3, 1, 2) / 255
 
 
 class Driver(nn.Module):

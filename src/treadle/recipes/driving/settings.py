@@ -216,7 +216,8 @@ class Small(Driving):
     compile: bool | Literal["auto"] = False
     jitter: float | None = 0.5
     control_weights: list[float] = _listed(0.6, 0.2, 0.2)
-    rate: float = 1e-3
+    mimic_weight: float = 1.0
+    rate: float = 3e-3
     cosine: bool = True
     perception_size: int = 64
     intention_size: int = 32
