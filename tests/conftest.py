@@ -6,6 +6,10 @@ from hypothesis import HealthCheck, settings
 
 # Tests run side by side, and the processes they start inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The trackers' clients and onnxruntime would report to their makers.
+os.environ.update(
+    WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true", ORT_DISABLE_TELEMETRY="1"
+)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

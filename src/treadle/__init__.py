@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from treadle.runs.files import whole_file
     from treadle.runs.run import Run, open
     from treadle.runs.table import table
+    from treadle.tools.exporting import export
 
 __version__ = "0.1.0"
 
@@ -63,6 +64,7 @@ _EXPORTS = {
     "runs.files": "whole_file",
     "runs.run": "Run open",
     "runs.table": "table",
+    "tools.exporting": "export",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_HOMES)

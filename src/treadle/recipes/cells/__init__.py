@@ -35,8 +35,8 @@ def scoring(run: "Run", data: str | None = None) -> dict[str, Any]:
     return rebuilding.scoring(run, data)
 
 
-def classifier(run: "Run", checkpoint: str | int = "last") -> "nn.Module":
+def classifier(run: "Run", checkpoint: str | int = "last", raw: bool = False) -> "nn.Module":
     """A run's trained network, from uint8 images in NCHW to logits."""
     from treadle.recipes.cells import rebuilding
 
-    return rebuilding.classifier(run, checkpoint)
+    return rebuilding.classifier(run, checkpoint, raw)

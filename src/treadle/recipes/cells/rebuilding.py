@@ -1,4 +1,4 @@
-"""A run of either kind, rebuilt from its folder for `treadle validate` and `treadle predict`."""
+"""A run of either kind, rebuilt from its folder for `treadle validate`, `predict` and `export`."""
 
 from typing import Any
 
@@ -13,28 +13,26 @@ from treadle.recipes.cells.task import Batch, scores
 from treadle.recipes.training import saved
 
 
-class Normalise(nn.Module):
-    """Prepares uint8 images as a run's own were."""
+class Classifier(nn.Module):
+    """Logits from uint8 images, which are prepared as the run's own were."""
 
-    def __init__(self, run: "treadle.Run") -> None:
+    def __init__(self, run: "treadle.Run", network: nn.Module) -> None:
         super().__init__()
-        self.mean, self.std = run.config["mean"], run.config["std"]
+        self.network, self.mean, self.std = network, run.config["mean"], run.config["std"]
 
     def forward(self, images: Tensor) -> Tensor:
-        return vision.normalise(images, self.mean, self.std)
+        return self.network(vision.normalise(images, self.mean, self.std))
 
 
-def classifier(run: "treadle.Run", checkpoint: str | int) -> nn.Module:
-    model = _rebuild(run)[1]
-    run.load(model, checkpoint)
-    return nn.Sequential(Normalise(run), model).eval()
+def classifier(run: "treadle.Run", checkpoint: str | int, raw: bool) -> nn.Module:
+    return Classifier(run, run.load(_rebuild(run)[1], checkpoint, raw=raw)).eval()
 
 
 def scoring(run: "treadle.Run", data: str | None) -> dict[str, Any]:
-    (settings, model), normalise = _rebuild(run), Normalise(run)
+    (settings, model), mean, std = _rebuild(run), run.config["mean"], run.config["std"]
 
     def score(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return scores(model(normalise(batch[0])), batch[1])
+        return scores(model(vision.normalise(batch[0], mean, std)), batch[1])
 
     if data is None:
         images = settings.load().valid

@@ -25,3 +25,10 @@ def scoring(run: "Run", data: str | None = None) -> dict[str, Any]:
     from treadle.recipes.sequence import training
 
     return training.scoring(run, data)
+
+
+def portable(run: "Run", checkpoint: str | int, raw: bool) -> tuple[Any, ...]:
+    """For `treadle export`: a network on plain tensors, and an example of its arguments."""
+    from treadle.recipes.sequence import stepper
+
+    return stepper.with_example(run, checkpoint, raw)

@@ -53,7 +53,7 @@ class Core(nn.Module):
         """
         device, rows, exact = inputs.device.type, inputs.shape[2], next(self.parameters()).dtype
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else exact
-        weights, inputs = self._weights(table), inputs.to(exact)
+        weights, inputs = self.weights(table), inputs.to(exact)
         if state is None:
             zeros = ((inputs.new_zeros(width, rows),) * self.cell.STATES for width in self.layout.widths)
             state = 0, tuple(zeros)
@@ -61,13 +61,13 @@ class Core(nn.Module):
             if self.fusable:
                 return _fused_lstm(weights, inputs, state, dtype)
             with torch.no_grad():
-                layers = [self._layer(index, maps, dtype, rows) for index, maps in enumerate(weights)]
+                layers = self.layers(weights, dtype, rows)
             cuts = self.layout.cuts if torch.is_grad_enabled() else [2**63] * len(layers)
             unrolling = Unrolling(self.layout, layers, state, cuts)
             flat = [tensor for maps in weights for pair in maps for tensor in pair]
             return Unroll.apply(unrolling, early, inputs, *flat), unrolling.state
 
-    def _weights(self, table: Tensor | None) -> Weights:
+    def weights(self, table: Tensor | None) -> Weights:
         weights = [[(map.weight, map.bias) for map in maps] for maps in self.maps]
         for index, width in enumerate(self.layout.widths):
             for place, shape in enumerate(self.cell.MAPS):
@@ -79,6 +79,9 @@ class Core(nn.Module):
                     weight = torch.cat([own, (of_input @ table.T).to(own.dtype), others], dim=1)
                 weights[index][place] = weight, bias
         return weights
+
+    def layers(self, weights: Weights, dtype: torch.dtype, rows: int) -> list[Layer]:
+        return [self._layer(index, maps, dtype, rows) for index, maps in enumerate(weights)]
 
     def _layer(self, index: int, weights: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype, rows: int) -> Layer:
         layout, sources = self.layout, self.layout.sources(index)

@@ -60,12 +60,10 @@ class Model(nn.Module):
         chunks = elements.unflatten(1, (-1, self.chunk)).transpose(0, 1)
         # With few classes, it is cheaper to push each through the input network and the core's weights just once.
         folds = self.chunk == 1 and self.classes < min(self.core.inputs, elements.numel())
-        table = (
-            self.encoder(self._one_hot(torch.arange(self.classes, device=chunks.device)[:, None])) if folds else None
-        )
+        table = self.encoder(self.one_hot(torch.arange(self.classes, device=chunks.device)[:, None])) if folds else None
 
         def encode(block: Tensor) -> Tensor:
-            return self._one_hot(block).mT if folds else self.encoder(self._one_hot(block)).mT
+            return self.one_hot(block).mT if folds else self.encoder(self.one_hot(block)).mT
 
         def early() -> Iterator[Tensor]:
             for start in range(0, cut, ENCODED_AT_ONCE):
@@ -76,8 +74,8 @@ class Model(nn.Module):
 
     def predict(self, hidden: Tensor, before: Tensor) -> Tensor:
         """Logits from the core's output and the `chunk` elements just before the target."""
-        return self.decoder(torch.cat([hidden, self._one_hot(before)], dim=-1) if self.chunk > 1 else hidden)
+        return self.decoder(torch.cat([hidden, self.one_hot(before)], dim=-1) if self.chunk > 1 else hidden)
 
-    def _one_hot(self, chunks: Tensor) -> Tensor:
+    def one_hot(self, chunks: Tensor) -> Tensor:
         zeros = next(self.parameters()).new_zeros(*chunks.shape, self.classes)
         return zeros.scatter_(-1, chunks[..., None], 1).flatten(-2)

@@ -45,14 +45,14 @@ class Unrolling:
         for step, (x, scored) in enumerate(feed):
             time = clock + step
             for index in layout.due(time):
-                states[index] = self._update(index, step, time, x, states)
+                states[index] = self.update(index, step, time, x, states)
             if scored:
                 outputs += [state[0] for state in states]
         self.steps = step + 1
         self.state = (time + 1) % layout.periods[-1], tuple(states)
         return torch.cat(outputs).unflatten(0, (len(inputs), -1))
 
-    def _update(self, index: int, step: int, time: int, x: Tensor, states: list[Tensors]) -> Tensors:
+    def update(self, index: int, step: int, time: int, x: Tensor, states: list[Tensors]) -> Tensors:
         layer, periods, state, restarted = self.layers[index], self.layout.periods, states[index], None
         if step >= self.cuts[index]:
             for map in layer.maps:

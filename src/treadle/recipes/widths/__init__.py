@@ -42,8 +42,8 @@ def scoring(run: "Run", data: str | None = None) -> dict[str, Any]:
     return training.scoring(run, data)
 
 
-def classifier(run: "Run", checkpoint: str | int = "last") -> "nn.Module":
+def classifier(run: "Run", checkpoint: str | int = "last", raw: bool = False) -> "nn.Module":
     """The network that `export` would write, from uint8 images in NCHW to logits."""
     from treadle.recipes.widths import exporting
 
-    return exporting.classifier(run, checkpoint)
+    return exporting.classifier(run, checkpoint, raw)

@@ -208,7 +208,7 @@ class Export:
     path: str | None = None
     """Widths, a ratio or a search's run. By default the path that the run found or was given."""
     out: Path | None = None
-    """Writes OUT.safetensors and OUT.pt2. By default the run's name, in the working directory."""
+    """Writes OUT.safetensors and OUT.pt2, and ONNX too if OUT ends in .onnx. By default the run's name."""
     checkpoint: Literal["last", "best"] | int = "best"
     """Which weights of a training to take: last, best or a step."""
     force: bool = False

@@ -1,0 +1,1 @@
+"""What comes before and after training: finding a rate, and exporting a model."""
