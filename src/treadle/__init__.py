@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from treadle.data.source import Reading, Source
     from treadle.data.sources import Zip
     from treadle.display.images import Image
+    from treadle.display.mlflow import MLflow
     from treadle.display.report import report
     from treadle.display.reporter import Reporter
     from treadle.display.sections import Section
     from treadle.display.tensorboard import TensorBoard
+    from treadle.display.wandb import WandB
     from treadle.engine.fit import fit
     from treadle.engine.hardware import pick_device
     from treadle.engine.loop import Loop
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from treadle.runs.run import Run, open
     from treadle.runs.table import table
     from treadle.tools.exporting import export
+    from treadle.tools.rates import find_rate
 
 __version__ = "0.1.0"
 
@@ -43,10 +46,12 @@ _EXPORTS = {
     "data.source": "Reading Source",
     "data.sources": "Zip",
     "display.images": "Image",
+    "display.mlflow": "MLflow",
     "display.report": "report",
     "display.reporter": "Reporter",
     "display.sections": "Section",
     "display.tensorboard": "TensorBoard",
+    "display.wandb": "WandB",
     "engine.fit": "fit",
     "engine.hardware": "pick_device",
     "engine.loop": "Loop",
@@ -65,6 +70,7 @@ _EXPORTS = {
     "runs.run": "Run open",
     "runs.table": "table",
     "tools.exporting": "export",
+    "tools.rates": "find_rate",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_HOMES)

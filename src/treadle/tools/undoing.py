@@ -1,0 +1,66 @@
+"""Training that leaves no trace. The user's objects are lent copies of their contents, and get their own back."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy, deepcopy
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from treadle.data.generators import generators_of
+from treadle.data.randomness import generator_state, generators_kept, set_generator_state
+from treadle.data.source import Source
+from treadle.engine.contents import everything, put, take
+from treadle.engine.state import State
+from treadle.errors import UsageError
+
+
+@contextmanager
+def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -> Iterator[None]:
+    """Afterwards the modules and optimizers that are `given`, the state, the data and all generators are as before."""
+    if source.caveat:
+        raise UsageError("the data is a one-shot iterator, which this would use up: give a list of some of its batches")
+    originals = dict(everything(State(state).values))
+    parts = [*given, *originals.values()]
+    modules = {inner for part in parts if isinstance(part, nn.Module) for inner in part.modules()}
+    held = [value for module in modules for value in (*vars(module).values(), *module.buffers(recurse=False))]
+    held += [parameter for module in modules for parameter in module.parameters(recurse=False)]
+    tensors = {id(value): value for value in (*parts, *held) if isinstance(value, Tensor)}
+    if any(map(is_lazy, tensors.values())):
+        raise UsageError("the model has lazy parameters, which could not be unmade: run one batch through it first")
+    optimizers = {part for part in parts if isinstance(part, Optimizer)}
+    shared = tensors | {id(part): part for part in (*modules, *optimizers)}
+    with ExitStack() as undo:
+        undo.enter_context(generators_kept())
+        for owner in (loss, source, *modules):
+            for generator in generators_of(owner).values():
+                undo.callback(set_generator_state, generator, generator_state(generator))
+        undo.callback(source.load_state_dict, deepcopy(source.state_dict()))
+        for tensor in tensors.values():
+            if tensor.is_leaf:
+                undo.callback(_give_back, tensor, tensor.data, tensor.grad)
+                tensor.data, tensor.grad = tensor.data.clone(), None
+        for module in modules:
+            undo.callback(_refill, vars(module), dict(vars(module)))
+            for value in vars(module).values():
+                if isinstance(value, dict | list | set):  # its buffers and parameters among them
+                    undo.callback(_refill, value, copy(value))
+        for optimizer in optimizers:
+            undo.callback(_refill, vars(optimizer), dict(vars(optimizer)))
+            vars(optimizer).update(deepcopy(vars(optimizer), dict(shared)))
+        undo.callback(put, deepcopy(take(state, originals), dict(shared)), state)
+        undo.callback(_refill, state, dict(state))
+        yield
+
+
+def _give_back(tensor: Tensor, data: Tensor, gradient: Tensor | None) -> None:
+    tensor.grad = None
+    tensor.data = data
+    tensor.grad = gradient
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    container.extend(contents) if isinstance(container, list) else container.update(contents)
