@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.display.words import duration, printable
+from treadle.runs.redaction import redacted
 
 SECONDS_BETWEEN_LINES = 10
 MOST_SHOWN = 8
@@ -61,7 +62,7 @@ class Console:
     def _append(self, lines: list[str]) -> None:
         if self._log and lines:
             with suppress(OSError), self._log.open("a", encoding="utf-8") as log:
-                print(*lines, sep="\n", file=log)
+                print(redacted("\n".join(lines)), file=log)
 
 
 def _start_bar() -> Any:

@@ -8,6 +8,7 @@ from treadle.engine import signals
 from treadle.errors import Changed
 from treadle.runs.folder import CUT, OUTPUTS
 from treadle.runs.history import Row
+from treadle.runs.redaction import redacted
 from treadle.runs.run import RECORD, STATUS
 
 if TYPE_CHECKING:
@@ -134,7 +135,7 @@ class Ending:
 
     def _report(self, failure: Exception) -> str | None:
         """Returns the error of another rank, if that is why this one ends."""
-        session, own = self._session, f"{type(failure).__name__}: {failure}"
+        session, own = self._session, redacted(f"{type(failure).__name__}: {failure}")
         other = session.ranks.post_failure(own)
         session.status.error = other or own
         session.console.note("".join(traceback.format_exception(failure)))

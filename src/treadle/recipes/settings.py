@@ -24,6 +24,7 @@ _WORDS = {
     Path: "a path",
     types.NoneType: "null",
 }
+_MOST_AT_ONCE = 100  # jsonargparse's time grows with the square of a list's length
 _SYNONYMS = dict.fromkeys(("lr", "learning_rate", "learning-rate"), "rate")
 
 
@@ -74,6 +75,10 @@ class Option:
             return value if str in self.kinds else Path(os.path.expanduser(value))  # text is never read as YAML
         if self.many and isinstance(value, str) and not value.startswith("["):
             value = [value]
+        if self.many and isinstance(value, list) and len(value) > _MOST_AT_ONCE:
+            starts = range(0, len(value), _MOST_AT_ONCE)
+            parts = [self.convert(value[start : start + _MOST_AT_ONCE], place) for start in starts]
+            return type(parts[0])(item for part in parts for item in part)
         try:
             converted = self._parser.parse_object({"value": value}).value
         except (ArgumentError, RecursionError):
