@@ -89,6 +89,7 @@ class Recorder:
         assert session.options.score
         with session.status.paused(), session.average.applied():
             scores = scorer.scores(session.options.score, self.sources, session.state)
+        scores |= {name: self.stored(f"valid/{name}", value, step.number) for name, value in scorer.shown.items()}
         scores = {f"valid/{name}": value for name, value in scores.items()}
         step.events.add("validation")
         if self.best.observe(step.number, scores, validation=True, regular=regular):
