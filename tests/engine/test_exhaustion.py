@@ -91,6 +91,13 @@ def test_after_a_checkpoint_the_advice_names_what_to_allow(monkeypatch, loader):
     assert go(16, accumulate=4, allow=allow).step == 6 + 4
 
 
+def test_an_iterable_is_told_to_make_smaller_batches(monkeypatch):
+    note = note_of(
+        train, False, [table(64)], model=wide(), loss=Card(monkeypatch, 20).loss, batch_size=64, valid=table()
+    )
+    assert "make batches of 16 with accumulate=4" in note
+
+
 def test_no_batch_is_advised_when_the_weights_alone_do_not_fit(monkeypatch):
     note = note_of(train, False, model=wide(), loss=Card(monkeypatch, -1).loss)
     assert "no batch_size fits" in note and f"{4 * WEIGHTS / 2**20:.3g} MiB" in note and not advised(note)

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from treadle.data.batches import count_samples, parts_of
 from treadle.data.randomness import generators_kept
+from treadle.data.streams import Stream
 from treadle.engine import hardware
 from treadle.engine.recorder import Recorder
 from treadle.engine.step import OWN, Step
@@ -78,18 +79,21 @@ def _advice(session: "Session", error: BaseException, others: int) -> str:
     need = max(seen, room, counted or 0)
     known += f" A batch of {samples} needs {'about' if need == counted else 'at least'} {_size(need)} more."
     most = int(USABLE * room / need * samples) * session.ranks.size
+    if need != counted:  # only a bound is known, and small steps down would each fail again
+        most = min(most, samples // 2 * session.ranks.size)
     if not most:
         return f"{START}. {known} Even one sample may not fit: try bf16, activation checkpointing or smaller inputs."
     return f"{START}. {known} {_settings(session, most, samples, bool(call))}"
 
 
 def _settings(session: "Session", most: int, samples: int, in_update: bool) -> str:
-    options, own = session.options, session.feed.source.batch_size
-    whole = (own or options.batch_size or samples * session.ranks.size) * options.accumulate
+    options, source = session.options, session.feed.source
+    loaded = isinstance(source, Stream) or getattr(source, "loader", None) is not None
+    made = loaded or source.batch_size or not options.batch_size  # by the data, whatever batch_size says
+    whole = ((source.batch_size if made else options.batch_size) or samples * session.ranks.size) * options.accumulate
     # An exact split, unless that takes much smaller batches than would fit.
     size = next((size for size in range(most, most // 3, -1) if whole % size == 0), ceil(whole / ceil(whole / most)))
     count = ceil(whole / size)
-    made = own or not options.batch_size or getattr(session.feed.source, "loader", None) is not None
     advice = f"Have the data make batches of {size}" if made else f"Try batch_size={size}"
     changes = ["data" if made else "batch_size"]
     if not in_update:
