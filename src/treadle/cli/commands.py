@@ -30,7 +30,7 @@ COMMANDS = {
     "status": ("treadle.cli.watch:status", "List the runs under a folder"),
     "report": ("treadle.cli.watch:report", "Write one offline HTML page about one or several runs"),
     "validate": ("treadle.cli.watch:validate", "Score a run's checkpoints in a process of their own"),
-    "export": ("treadle.cli.export:export", "Write a run's weights to a safetensors file"),
+    "export": ("treadle.cli.export:export", "Write a run's model as safetensors, a torch.export program or ONNX"),
     "jobs": ("treadle.cli.batch:jobs", "Work through a folder of jobs"),
     "sweep": ("treadle.cli.batch:sweep", "Search over settings, as jobs"),
     "table": ("treadle.cli.batch:table", "Compare runs in a table"),
