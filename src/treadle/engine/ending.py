@@ -29,8 +29,10 @@ class Ending:
         self.untouched = False
         """Whether the run had finished, so that its folder stays as it is."""
         if saved and self._earlier:
-            same_rules = (saved.shared["limit"], self._earlier["patience"]) == (session.limit, session.options.patience)
-            session.finished = session.at_limit() or (self._earlier["reason"] != LIMIT and same_rules)
+            patience = session.options.patience
+            same_rules = (saved.shared["limit"], self._earlier["patience"]) == (session.limit, patience)
+            given_up = patience is not None and session.recorder.best.waited >= patience  # under any limit
+            session.finished = session.at_limit() or (self._earlier["reason"] != LIMIT and (same_rules or given_up))
             self.untouched = session.finished and last_status.get("status") == "finished" and not saved.passed_over
 
     def stand(self, previous: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The keywords of `Loop` and `fit`, checked before any work."""
 
 import difflib
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -82,6 +83,9 @@ class Options:
             raise UsageError(f"run must be a folder's path, or False to write nothing, not {self.run!r}")
         if self.valid is not None and self.score is None:
             raise UsageError("valid= needs score=, a function from a batch to its values")
+        score = self.score
+        if inspect.isfunction(score) and score.__code__.co_argcount - len(score.__defaults__ or ()) > 1:
+            raise UsageError("score= is called with a batch alone: give functools.partial(score, model)")
         self.log, self.validate, self.save = map(as_trigger, (self.log, self.validate, self.save))
         self.hooks, self.sinks, self.allow = map(listed, (self.hooks, self.sinks, self.allow))
         for sink in self.sinks:
