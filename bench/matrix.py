@@ -5,6 +5,7 @@ A CELL is any part of a cell's name, such as `gru`, `small` or `save-large`.
 
 import argparse
 import statistics
+import sys
 from typing import Any
 
 from bench.job import Cell
@@ -14,6 +15,7 @@ from bench.workloads import WORKLOADS
 
 PEERS = ("Ignite", "Accelerate", "Lightning")
 SHORT_STEP = 2e-3
+SHORT = ["mlp-small", "transformer-large", "--only", "eager", "compiled", "hand", "Ignite", "--rounds", "3"]
 
 
 def varied(small: dict[str, Any] | None = None, **changes: Any) -> dict[str, Cell]:
@@ -100,7 +102,10 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--cpu-time", action="store_true", help="count processor time, as on a busy machine")
+    parser.add_argument("--short", action="store_true", help="a few cells and contenders, for three rounds")
     arguments = parser.parse_args()
+    if arguments.short:
+        arguments = parser.parse_args([*SHORT, "--device", arguments.device])
     results: dict[str, dict[str, Outcome]] = {}
 
     def timed(cells: dict[str, Cell]) -> Any:
@@ -118,7 +123,9 @@ def main() -> None:
         for name, found in results.items()
     )
     show("Peak memory, MiB", ["", *CONTENDERS], memory, arguments.device)
-    print("", *(remark for pair in results.items() for remark in remarks(*pair)), sep="\n")
+    said = [remark for pair in results.items() for remark in remarks(*pair)]
+    print("", *said, sep="\n")
+    sys.exit(any("FAILED" in remark or "OTHER WORK" in remark for remark in said))
 
 
 if __name__ == "__main__":

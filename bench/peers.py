@@ -247,6 +247,16 @@ def with_lightning(job: Job) -> None:
     trainer.fit(module, hand.batches, ckpt_path=last if last.exists() else None)
 
 
+class Ticker:
+    may_draw = False  # so the timing itself costs no seeding
+
+    def __init__(self, job: Job) -> None:
+        self._tick = job.tick
+
+    def after_step(self, step: Any) -> None:
+        self._tick()
+
+
 def with_treadle(job: Job, compile: bool = False) -> None:
     """With its run folder, logging and checks on, and a stock optimizer unless the step is written by hand."""
     import treadle
@@ -261,7 +271,7 @@ def with_treadle(job: Job, compile: bool = False) -> None:
     keywords |= {name: getattr(cell, name) for name in ("accumulate", "clip", "average", "log")}
     keywords |= {"steps": STEPS, "seed": 0, "compile": compile, "run": job.folder / "run", "quiet": True}
     keywords |= {"schedule": treadle.Cosine(WARM_UP) if cell.schedule else None, "valid": job.valid}
-    keywords |= {"hooks": [treadle.Monitor(watched)] * cell.monitors + [lambda _: job.tick()]}
+    keywords |= {"hooks": [treadle.Monitor(watched)] * cell.monitors + [Ticker(job)]}
     keywords |= {"save": cell.save} if cell.save else {}
     fused = cell.call == "manual" or None
     optimizers = {name: torch.optim.AdamW(model.get_submodule(name).parameters(), fused=fused) for name in losses}

@@ -1,5 +1,6 @@
 """Contenders that each run in a process of their own, and take short turns on the machine."""
 
+import gc
 import importlib
 import logging
 import multiprocessing
@@ -84,6 +85,8 @@ class Runner:
         while self._more:  # only a resume comes round again
             with suppress(Interrupted):
                 contender(self.job)
+            if self._more:
+                gc.collect()  # or each would count the memory of the one before
         return self.outcome
 
     def _started(self) -> None:

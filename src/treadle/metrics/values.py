@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from treadle.errors import UsageError
-from treadle.metrics.aggregates import Aggregate, Each, Mean, join
+from treadle.metrics.aggregates import Aggregate, Each, Mean, join, stacked
 from treadle.metrics.torchmetrics import is_metric, take_state
 from treadle.trees import on_tensors
 
 Values = dict[str, Any]
 NARROW = (torch.float16, torch.bfloat16)  # too narrow to hold a sum
+JOINABLE = (torch.Tensor, Aggregate, int, float, np.number)
 
 
 class Carry:
@@ -83,14 +84,22 @@ def join_parts(parts: Sequence[Values], samples: Sequence[int | None]) -> Values
     joined = {}
     for name in dict.fromkeys(name for values, _ in real for name in values):
         found = [(values[name], count) for values, count in real if values.get(name) is not None]
-        if not found or not isinstance(found[0][0], torch.Tensor | Aggregate | int | float | np.number):
+        if not found or not isinstance(found[0][0], JOINABLE):
             joined[name] = found[-1][0] if found else None
-        elif all(isinstance(value, torch.Tensor) and value.ndim for value, _ in found):
-            alike = len({value.shape[1:] for value, _ in found}) == 1
-            joined[name] = torch.cat([value if alike else value.flatten() for value, _ in found])
         elif isinstance(found[0][0], Aggregate):
             joined[name] = join([as_aggregate(name, *pair) for pair in found], name)
         else:
-            total, count = join([as_aggregate(name, *pair) for pair in found], name).parts
-            joined[name] = total / count
+            joined[name] = _join_bare(name, found)
     return joined
+
+
+def _join_bare(name: str, found: list[tuple[Any, int | None]]) -> torch.Tensor:
+    values, counts = zip(*found, strict=True)
+    axes = {value.ndim if isinstance(value, torch.Tensor) else None for value in values}
+    if all(axes):
+        alike = len({value.shape[1:] for value in values}) == 1
+        return torch.cat(values if alike else [value.flatten() for value in values])
+    if axes == {0} and len(set(counts)) == 1 and counts[0]:
+        return stacked(values).mean()
+    total, count = join([as_aggregate(name, *pair) for pair in found], name).parts
+    return total / count
