@@ -1,4 +1,4 @@
-"""The driving cache: `python -m bench.driving_data speed|memory EPISODES`."""
+"""The driving cache: `python -m bench.driving_data speed EPISODES`, or `memory EPISODES [COPIES...]`."""
 
 import json
 import os
@@ -17,37 +17,44 @@ from PIL import Image
 import treadle
 from bench.timing import interleaved, show
 from treadle.recipes.driving.batches import Frames
-from treadle.recipes.driving.episodes import CONTROLS, find_episodes, measurements_file, picture_file
+from treadle.recipes.driving.episodes import CONTROLS, Episode, find_episodes
 from treadle.recipes.driving.samples import Samples, training_samples
 from treadle.recipes.driving.settings import Driving
 
 BATCH, BATCHES = 120, 20
 # So small a network that it hides nothing of what the data takes.
 TRAIN = (
-    "driving train --epochs 1 --batch-size 120 --conv.channels 4 --conv.kernels 5 --conv.strides 16 --conv.dropouts 0 "
-    "--compile false --precision fp32 --device cpu --quiet"
+    "driving train --steps 300 --validate 300 --batch-size 120 --conv.channels 4 --conv.kernels 5 --conv.strides 16 "
+    "--conv.dropouts 0 --compile false --precision fp32 --device cpu --workers 1 --quiet"
 )
 
 
-def from_files(samples: Samples, random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
+def from_files(files: list[tuple[Path, Path]], random: np.random.Generator) -> tuple[torch.Tensor, torch.Tensor]:
     """A batch as a plain loader makes it. It too stays in uint8."""
     pictures, numbers = [], []
-    for row in samples.table[random.integers(len(samples), size=BATCH)]:
-        episode = samples.episodes[row["episode"]]
-        pictures.append(np.asarray(Image.open(picture_file(episode, row["frame"], row["angle"], "rgb"))))
-        fields = json.loads(measurements_file(episode, row["frame"]).read_bytes())
+    for index in random.integers(len(files), size=BATCH):
+        picture, measurements = files[index]
+        pictures.append(np.asarray(Image.open(picture)))
+        fields = json.loads(measurements.read_bytes())
         numbers.append([fields[name] for name in (*CONTROLS, "directions")])
     return torch.from_numpy(np.stack(pictures)), torch.tensor(numbers)
 
 
-def speed(folder: Path, scratch: Path) -> None:
+def files_of(samples: Samples) -> list[tuple[Path, Path]]:
+    episodes = [Episode(folder) for folder in samples.episodes]
+    measurements = (episodes[row["episode"]].measurements_file(row["frame"]) for row in samples.table)
+    return list(zip(samples.files("rgb"), measurements, strict=True))
+
+
+def speed(folder: Path) -> None:
     settings = Driving(data=str(folder), valid=str(folder)).settled()
     start = time.perf_counter()
     frames = Frames(training_samples(settings), settings)
     filling = time.perf_counter() - start
     random, reading = np.random.default_rng(0), treadle.Reading(batch_size=BATCH, training=True)
+    files = files_of(frames.samples)
     streams = {
-        "a PNG and a JSON per sample": (from_files(frames.samples, random) for _ in range(sys.maxsize)),
+        "a PNG and a JSON per sample": (from_files(files, random) for _ in range(sys.maxsize)),
         "the cache": (batch for epoch in range(sys.maxsize) for batch in frames.read(reading, epoch, 0)),
     }
 
@@ -60,9 +67,10 @@ def speed(folder: Path, scratch: Path) -> None:
     show(f"{len(frames.samples):,} samples, cached in {filling:.1f} s", ("Source", "Samples a second", "Ratio"), rows)
 
 
-def memory(folder: Path, scratch: Path) -> None:
+def memory(folder: Path, scratch: Path, sizes: list[int]) -> None:
+    """The steps are the same at each size. The cache and the validation grow."""
     rows = []
-    for copies in (1, 10):
+    for copies in sizes:
         data, run = scratch / f"data-{copies}", scratch / f"run-{copies}"
         data.mkdir()
         for number, episode in enumerate(find_episodes(folder.resolve()) * copies):
@@ -76,10 +84,16 @@ def memory(folder: Path, scratch: Path) -> None:
             sys.exit("training failed")
         size = sum(file.stat().st_size for file in cache.rglob("*.npy"))
         rows.append((copies, f"{size / 1e6:,.0f}", f"{usage.ru_maxrss * 1024 / 1e6:,.0f}"))
-    show("Filling the cache, an epoch and a validation", ("Copies of the data", "Cache, MB", "Peak RSS, MB"), rows)
+    show("Filling the cache, 300 steps and a validation", ("Copies of the data", "Cache, MB", "Peak RSS, MB"), rows)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TREADLE_DATA"] = scratch
-        {"speed": speed, "memory": memory}[sys.argv[1]](Path(sys.argv[2]), Path(scratch))
+        match sys.argv[1:]:
+            case ["speed", folder]:
+                speed(Path(folder))
+            case ["memory", folder, *copies]:
+                memory(Path(folder), Path(scratch), [int(each) for each in copies] or [1, 10])
+            case _:
+                sys.exit(__doc__)

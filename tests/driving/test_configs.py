@@ -105,6 +105,11 @@ def test_values_and_the_note_on_inert_keys(configs, capsys):
             {"split": "hazards-moving", "shares": []},
         ),
         ("REMOVE: {angle: -30}\nTRAIN_DATASET_NAMES: [a, b]", {"angles": [0, 30], "data": "a", "more_data": ["b"]}),
+        (
+            "SAVE_SCHEDULE: range( 0 , 5 , 2 )\nTARGETS: ('steer', 'throttle', 'brake')\nINPUTS: ('speed_module',)",
+            {"save_at": [0, 2, 4]},
+        ),
+        ("WEATHERS: [1, 3]\nPEDESTRIAN_PERCENTAGE: 0\nLOG_IMAGE_WRITING_FREQUENCY: 10", {"hours": 50}),
         ("USE_SPEED_REP_LOSS: False", {"embedding_weights": [0.333, 0, 0.334]}),
         (
             "USE_REPRESENTATION_LOSS: True\nEXPERT_EXP_FOLDER: a\nEXPERT_EXP: '010'\nPERCEPTION_REP_SIZE: 400",
@@ -121,9 +126,12 @@ def test_other_keys(configs, added, expected):
     ("change", "cause"),
     [
         ({"added": "BATCH_SIZ: 3"}, "no key 'BATCH_SIZ'; did you mean BATCH_SIZE?"),
-        ({"old": "  Gas:", "new": "  Gaz:"}, "VARIABLE_WEIGHT: there is no key 'Gaz'"),
+        ({"old": "  Gas:", "new": "  Gaz:"}, "VARIABLE_WEIGHT: there is no key 'Gaz'; did you mean Gas?"),
+        ({"added": "batch_size: 3"}, "no key 'batch_size'; did you mean BATCH_SIZE?"),
         ({"added": "SAVE_SCHEDULE: sorted([2, 1])"}, "SAVE_SCHEDULE must be a list"),
         ({"added": "SAVE_SCHEDULE: range(0, 999999999999)"}, "more than 100,000 steps"),
+        ({"added": "A: &a [1, 1]\nB: &b [*a, *a]\nSPLIT: [*b, *b]"}, "alias"),
+        ({"added": "SPLIT: " + "[" * 5000}, "nested"),
         ({"added": "SEQUENCE_STRIDE: 2"}, "SEQUENCE_STRIDE can only be 1"),
         ({"added": "SPLIT: {steer: [0], weights: [1, 1]}"}, "steer is no grouping"),
         ({"old": "resnet34", "new": "resnet50"}, "name must be conv or resnet18 or resnet34"),

@@ -3,6 +3,8 @@
 import codecs
 import dataclasses
 import json
+import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +17,10 @@ import treadle
 from treadle.recipes.driving import samples as sampling
 from treadle.recipes.driving.augment import Augmenter, strength
 from treadle.recipes.driving.batches import Frames
+from treadle.recipes.driving.episodes import MAX_BYTES, ROW
 from treadle.recipes.driving.network import planes
-from treadle.recipes.driving.samples import training_samples, validation_samples
+from treadle.recipes.driving.rows import BLOCK, spilled
+from treadle.recipes.driving.samples import Samples, training_samples, validation_samples
 from treadle.recipes.driving.splits import Draw, groups
 
 EPISODE = Path("data/episode_00000")
@@ -116,6 +120,59 @@ def test_the_cache_goes_by_content(monkeypatch):
     assert torch.equal(everything("moved")["picture"], after["picture"])
 
 
+@pytest.mark.parametrize(
+    "rename",
+    [str.upper, str.lower, lambda name: name[:-4] + name[-4:].upper(), lambda name: name.replace("_0000", "_")],
+)
+@pytest.mark.parametrize("model", ["baseline", "squeeze"])
+def test_names_as_copying_leaves_them_and_stray_files(rename, model):
+    clean = everything(write_episodes("data", 2, 2), model=model)
+    for path in [*Path("data").glob("*/*_00001.*"), *EPISODE.glob("Left*0.png"), EPISODE]:
+        path.rename(path.with_name(rename(path.name)))
+    for folder in [Path("data"), *Path("data").iterdir()]:
+        for name in (".DS_Store", "._measurements_00000.json", "measurements_00000.json.bak", "episode_7.zip"):
+            (folder / name).write_bytes(b"\0")
+        (folder / "latest").symlink_to("nowhere")
+    torch.testing.assert_close(everything(model=model), clean, rtol=0, atol=0)
+
+
+def test_two_files_for_one_frame_are_refused():
+    write_frame(EPISODE, 0)
+    shutil.copyfile(EPISODE / "LeftRGB_00000.png", EPISODE / "LeftRGB_0.png")
+    with pytest.raises(treadle.UsageError, match=r"both LeftRGB_0\.png and LeftRGB_00000\.png"):
+        everything()
+
+
+def test_data_without_any_speed_is_pointed_out(capsys):
+    write_frame(EPISODE, 0, playerMeasurements={"forward_speed": 3})
+    everything()
+    assert "has a forwardSpeed or a velocity" in capsys.readouterr().err
+    write_frame(EPISODE, 1)
+    everything()
+    assert not capsys.readouterr().err
+
+
+def test_saved_runs_know_their_data_by_this_name(shared):
+    """Version 0.1.0 gave it. With another, its runs would refuse to continue."""
+    assert frames_of(shared / "driving/dataset").describe() == {"length": 3, "sample": "85cd459a707e1848bda98fd45a4ef3e6"}
+
+
+def test_many_samples_are_checked_and_drawn_without_being_held():
+    block = np.zeros(BLOCK - 1, ROW)
+    block["brake"][::100] = 1
+    settings = settings_for(".", split="brake", thresholds=[0.5], shares=[0, 1])
+    tracemalloc.start()
+    try:
+        samples = Samples([], spilled([block] * 100, ROW))
+        samples.require(("steer",), "this test")
+        rows = Draw(samples, settings)(np.random.default_rng(0), 1000)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * block.nbytes
+    assert (rows % len(block) % 100 == 0).all() and len(set(rows // len(block))) > 95
+
+
 def without(name):
     return lambda text: json.dumps({key: value for key, value in json.loads(text).items() if key != name}).encode()
 
@@ -123,8 +180,11 @@ def without(name):
 @pytest.mark.parametrize(
     ("file", "damage", "cause"),
     [
-        ("CentralRGB_00001.png", lambda content: content[:200], "truncated"),
+        ("CentralRGB_00001.png", lambda content: content[:200], "Truncated"),
         ("LeftRGB_00001.png", lambda content: b"text", "not a PNG"),
+        ("LeftRGB_00001.png", lambda content: content[:-13] + b"?" + content[-12:], "checksum"),
+        ("LeftRGB_00001.png", lambda content: bytes(MAX_BYTES + 1), "larger than"),
+        ("measurements_00001.json", lambda content: b"[" * 1_000_000, "nested too deeply"),
         ("RightRGB_00001.png", None, "is missing"),
         ("measurements_00001.json", without("steer"), "'steer' is missing"),
         ("measurements_00001.json", lambda content: content[:20], "not valid JSON"),
@@ -169,7 +229,9 @@ def test_groups(split, thresholds, expected):
     for number, fields in enumerate(rows):
         write_frame(EPISODE, number, cameras=["Central"], **fields)
     settings = settings_for("data", split=split, thresholds=thresholds)
-    assert [np.flatnonzero(each).tolist() for each in groups(training_samples(settings), settings).values()] == expected
+    assert [
+        np.flatnonzero(each).tolist() for each in groups(training_samples(settings).table[:], settings).values()
+    ] == expected
 
 
 @pytest.mark.parametrize(

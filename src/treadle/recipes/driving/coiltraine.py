@@ -1,5 +1,6 @@
 """COiLTRAiNE's YAML configs as settings. Values arrive as text, and none is evaluated."""
 
+import difflib
 import re
 import reprlib
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 from treadle import UsageError
 from treadle.recipes.driving.episodes import STOPS
 from treadle.recipes.driving.settings import Driving
-from treadle.recipes.settings import options, suggest
+from treadle.recipes.settings import options
 
 MOST_STEPS = 100_000
 SAME = {  # a key, its setting, and COiLTRAiNE's default
@@ -42,7 +43,8 @@ FIXED = {
 }
 INERT = re.compile(
     r"BALANCE_DATA|\w+_DIVISION|DATA_USED|USE_NOISE_DATA|MEASUREMENTS|LEARNING_RATE_DECAY_INTERVAL"
-    r"|AVOID_STOPPING|USE_FULL_ORACLE"
+    r"|AVOID_STOPPING|USE_FULL_ORACLE|PEDESTRIAN_PERCENTAGE|WEATHERS|USED_LAYERS_ATT|PROCESS_NAME"
+    r"|LOG_(SCALAR|IMAGE)_WRITING_FREQUENCY|EXPERIMENT_(BATCH_|GENERATED_)?NAME"
 )
 EMBEDDINGS = (("PERCEPTION", "PERCEPTION", 0.333), ("SPEED", "SPEED", 0.333), ("INTENTION", "INTENTIONS", 0.334))
 MODULES = {"measurements": "speed_fc", "intentions": "intention_fc", "join": "join", "join2": "join2"}
@@ -73,13 +75,13 @@ class Section:
         value = self.tree.get(key, default)
         if not isinstance(value, str):
             return value
-        if match := re.fullmatch(r"range\((\d{1,12}(?: *, *\d{1,12}(?: *, *[1-9]\d{0,11})?)?)\)", value):
+        if match := re.fullmatch(r"range\((\d{1,12}(?:,\d{1,12}(?:,[1-9]\d{0,11})?)?),?\)", value.replace(" ", "")):
             steps = range(*map(int, match[1].split(",")))
             if len(steps) > MOST_STEPS:
                 raise UsageError(f"{self.place}: {key} lists more than {MOST_STEPS:,} steps")
             return list(steps)
-        if match := re.fullmatch(r"\(([\d., -]*)\)", value):
-            return match[1].replace(",", " ").split()
+        if match := re.fullmatch(r"\(([\w.,'\" -]*)\)", value):
+            return re.findall(r"[\w.-]+", match[1])
         return None if value == "None" else value
 
     def typed(self, key: str, setting: str, default: Any = None) -> Any:
@@ -107,8 +109,8 @@ class Section:
 
 
 def _nearest(key: str, known: set[str]) -> str:
-    hint = suggest(key, sorted(name.lower() for name in known))
-    return re.sub(r"(?<=mean ).*", lambda names: names[0].upper(), hint) if key.isupper() else hint
+    names = {name.lower(): name for name in known}
+    return "".join(f"; did you mean {names[near]}?" for near in difflib.get_close_matches(key.lower(), names, n=1))
 
 
 def translate(tree: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,47 +27,65 @@ ROW = np.dtype(
     + [(name, "f8") for name in ("speed", *CONTROLS, *NOISY, *STOPS)]  # NaN where an optional field is absent
     + [(name, "u8") for name in SENSORS]  # a hash of the picture's file, or 0 if there is none
 )
+FRAME_FILE = re.compile(r"(measurements|(?:central|left|right)?(?:rgb|semanticseg))_([0-9]{1,9})\.(json|png)")
 
 
 def find_episodes(folder: Path) -> list[Path]:
     """In natural order, so that episode_10 follows episode_9. Those without frames are left out."""
-    found = [path for path in folder.glob("episode_*") if any(path.glob("measurements_*.json"))]
+    named = (path for path in folder.iterdir() if path.name.lower().startswith("episode_") and path.is_dir())
+    found = [path for path in named if any(usual.endswith("json") for usual, _ in _frame_files(path))]
     if not found:
         raise UsageError(f"{folder} has no episodes: expected files such as episode_00000/measurements_00000.json")
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name))
+    return sorted(found, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name.lower()), path))
 
 
-def measurements_file(episode: Path, frame: int) -> Path:
-    return episode / f"measurements_{frame:05d}.json"
+def _frame_files(folder: Path) -> Iterator[tuple[str, str]]:
+    """Each file's name as the collector would write it, in lower case, and as it is. Other files are passed over."""
+    for name in os.listdir(folder):
+        match = FRAME_FILE.fullmatch(name.lower())
+        if match and (match[1] == "measurements") == (match[3] == "json"):
+            yield f"{match[1]}_{int(match[2]):05d}.{match[3]}", name
 
 
-def picture_file(episode: Path, frame: int, angle: int, sensor: str) -> Path:
-    path = episode / f"{CAMERAS[angle]}{'RGB' if sensor == 'rgb' else 'SemanticSeg'}_{frame:05d}.png"
-    if sensor == "mask" and not angle and (plain := episode / f"SemanticSeg_{frame:05d}.png").exists():
-        return plain
-    return path
+class Episode:
+    """The files of one folder, whatever the case and the leading zeros of their names."""
 
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._names: dict[str, str] = {}
+        for usual, name in sorted(_frame_files(folder)):
+            if (other := self._names.setdefault(usual, name)) != name:
+                raise UsageError(f"{folder} has both {other} and {name} for one frame: remove one")
 
-def read_episode(episode: Path) -> np.ndarray:
-    """Its files are read again only if one of them has been added, removed or written to."""
-    stats = {entry.name: entry.stat() for entry in os.scandir(episode)}
-    stamps = sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
-    frames = sorted(int(match[1]) for name in stats if (match := re.fullmatch(r"measurements_(\d{1,9})\.json", name)))
-    count = len(frames) * len(CAMERAS)
-    path = place("tables", str(episode.resolve()), stamps)
-    return Mapped(path, (count,), ROW, lambda: (_rows(episode, frame) for frame in frames))[np.arange(count)]
+    def measurements_file(self, frame: int) -> Path:
+        return self._file(f"measurements_{frame:05d}.json")
 
+    def picture_file(self, frame: int, angle: int, sensor: str) -> Path:
+        if sensor == "mask" and not angle and (plain := f"semanticseg_{frame:05d}.png") in self._names:
+            return self._file(plain)
+        return self._file(f"{CAMERAS[angle]}{'RGB' if sensor == 'rgb' else 'SemanticSeg'}_{frame:05d}.png")
 
-def _rows(episode: Path, frame: int) -> list[tuple[Any, ...]]:
-    measured = _measurements(measurements_file(episode, frame))
-    return [
-        (0, frame, angle, *measured, *(_hash(picture_file(episode, frame, angle, sensor)) for sensor in SENSORS))
-        for angle in CAMERAS
-    ]
+    def _file(self, usual: str) -> Path:
+        return self._folder / self._names.get(usual.lower(), usual)
+
+    def table(self) -> np.ndarray:
+        """The files are read again only if one of them has been added, removed or written to."""
+        stats = {name: os.stat(os.path.join(self._folder, name)) for name in self._names.values()}
+        stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+        frames = sorted(int(match[1]) for name in self._names if (match := re.search(r"(\d+)\.json", name)))
+        path = place("episodes", str(self._folder.resolve()), stamps)
+        return Mapped(path, (len(frames) * len(CAMERAS),), ROW, lambda: map(self._rows, frames))[:]
+
+    def _rows(self, frame: int) -> list[tuple[Any, ...]]:
+        measured = _measurements(self.measurements_file(frame))
+        return [
+            (0, frame, angle, *measured, *(_hash(self.picture_file(frame, angle, sensor)) for sensor in SENSORS))
+            for angle in CAMERAS
+        ]
 
 
 def _hash(path: Path) -> int:
-    return xxhash.xxh3_64_intdigest(_content(path)) if path.exists() else 0
+    return xxhash.xxh3_64_intdigest(_content(path)) if path.is_file() else 0
 
 
 def _content(path: Path) -> bytes:
@@ -79,8 +98,10 @@ def _measurements(path: Path) -> tuple[float, ...]:
     content = _content(path)
     try:
         fields = json.loads(content)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply to be a frame's measurements") from None
     try:
         if not isinstance(fields, dict):
             raise UsageError("expected an object of measurements")

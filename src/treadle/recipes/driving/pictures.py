@@ -1,6 +1,7 @@
 """Camera frames and masks as the networks take them, the same in training and on the road."""
 
 from collections.abc import Sequence
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,9 @@ CLASS_OF_ID = np.array([0, 0, 0, 0, 1, 0, 2, 3, 2, 0, 4, 0, 5], np.uint8)
 
 def read_picture(path: Path, sensor: str, cut: Sequence[int]) -> np.ndarray:
     try:
-        with Image.open(path, formats=["PNG"]) as picture:
+        content = path.read_bytes()
+        Image.open(BytesIO(content), formats=["PNG"]).verify()  # decoding alone checks no checksum
+        with Image.open(BytesIO(content), formats=["PNG"]) as picture:
             return prepared(picture, sensor, cut)
     except Image.UnidentifiedImageError as error:
         raise UsageError(f"cannot read {path}: it is damaged, or not a PNG") from error
