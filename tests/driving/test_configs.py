@@ -110,6 +110,7 @@ def test_values_and_the_note_on_inert_keys(configs, capsys):
             {"save_at": [0, 2, 4]},
         ),
         ("WEATHERS: [1, 3]\nPEDESTRIAN_PERCENTAGE: 0\nLOG_IMAGE_WRITING_FREQUENCY: 10", {"hours": 50}),
+        ("TRAIN_DATASET_NAME: (old)\nTRAIN_DATASET_NAMES: '[]'\nSPLIT: []", {"data": "(old)", "split": None}),
         ("USE_SPEED_REP_LOSS: False", {"embedding_weights": [0.333, 0, 0.334]}),
         (
             "USE_REPRESENTATION_LOSS: True\nEXPERT_EXP_FOLDER: a\nEXPERT_EXP: '010'\nPERCEPTION_REP_SIZE: 400",
@@ -122,6 +123,13 @@ def test_other_keys(configs, added, expected):
     assert {name: getattr(settings, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(configs, encoding):
+    text = (configs / "sam_mimic.yaml").read_text().replace("\n", " \n\n")
+    Path("MINE.YAML").write_text(text, encoding, newline="\r\n")
+    assert vars(read(Path("MINE.YAML"))) == vars(read(configs / "sam_mimic.yaml"))
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -132,6 +140,8 @@ def test_other_keys(configs, added, expected):
         ({"added": "SAVE_SCHEDULE: range(0, 999999999999)"}, "more than 100,000 steps"),
         ({"added": "A: &a [1, 1]\nB: &b [*a, *a]\nSPLIT: [*b, *b]"}, "alias"),
         ({"added": "SPLIT: " + "[" * 5000}, "nested"),
+        ({"added": "REMOVE: {angles: [-30, 0, 30]}"}, "REMOVE leaves no camera"),
+        ({"old": "  perception:", "new": "  Perception:"}, "the section perception is missing"),
         ({"added": "SEQUENCE_STRIDE: 2"}, "SEQUENCE_STRIDE can only be 1"),
         ({"added": "SPLIT: {steer: [0], weights: [1, 1]}"}, "steer is no grouping"),
         ({"old": "resnet34", "new": "resnet50"}, "name must be conv or resnet18 or resnet34"),

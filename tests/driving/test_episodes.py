@@ -154,7 +154,10 @@ def test_data_without_any_speed_is_pointed_out(capsys):
 
 def test_saved_runs_know_their_data_by_this_name(shared):
     """Version 0.1.0 gave it. With another, its runs would refuse to continue."""
-    assert frames_of(shared / "driving/dataset").describe() == {"length": 3, "sample": "85cd459a707e1848bda98fd45a4ef3e6"}
+    assert frames_of(shared / "driving/dataset").describe() == {
+        "length": 3,
+        "sample": "85cd459a707e1848bda98fd45a4ef3e6",
+    }
 
 
 def test_many_samples_are_checked_and_drawn_without_being_held():

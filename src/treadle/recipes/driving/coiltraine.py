@@ -80,8 +80,8 @@ class Section:
             if len(steps) > MOST_STEPS:
                 raise UsageError(f"{self.place}: {key} lists more than {MOST_STEPS:,} steps")
             return list(steps)
-        if match := re.fullmatch(r"\(([\w.,'\" -]*)\)", value):
-            return re.findall(r"[\w.-]+", match[1])
+        if re.fullmatch(r"\([\w.,'\" -]*\)", value) and "," in value:
+            return re.findall(r"[\w.-]+", value)
         return None if value == "None" else value
 
     def typed(self, key: str, setting: str, default: Any = None) -> Any:
@@ -93,6 +93,8 @@ class Section:
 
     def part(self, key: str, default: Any = None) -> "Section":
         value = self.get(key)
+        if value is None and default is None:
+            raise UsageError(f"{self.place}: the section {key} is missing")
         self._parts.append(Section(default if value is None else value, f"{self.place}: {key}"))
         return self._parts[-1]
 
@@ -119,7 +121,7 @@ def translate(tree: dict[str, Any], path: Path) -> dict[str, Any]:
     for key, supported in FIXED.items():
         top.only(key, supported)
     values = {setting: top.typed(key, setting, default) for key, (setting, default) in SAME.items()}
-    values |= {"stale": values["valid"] is not None, "keep": "all"}
+    values |= {"stale": bool(values["valid"]), "keep": "all"}
     values["init"] = _run(top, "PRELOAD_MODEL_BATCH", "PRELOAD_MODEL_ALIAS")
     values |= _data(top) | _split(top) | _network(top) | _losses(top)
     if not values["teacher"]:
@@ -141,14 +143,16 @@ def _run(top: Section, batch: str, alias: str) -> Path | None:
 
 def _data(top: Section) -> dict[str, Any]:
     one = top.typed("TRAIN_DATASET_NAME", "data")
-    names = top.typed("TRAIN_DATASET_NAMES", "more_data", []) if top.get("TRAIN_DATASET_NAMES") else [one]
+    names = (top.get("TRAIN_DATASET_NAMES") and top.typed("TRAIN_DATASET_NAMES", "more_data")) or [one]
     if isinstance(pairs := top.get("REMOVE"), list):
         top.tree["REMOVE"] = _paired(pairs, f"{top.place}: REMOVE")
     remove = top.part("REMOVE", {})
     removed = remove.typed("angles", "thresholds", []) + remove.typed("angle", "thresholds", [])
     if unknown := set(removed) - {-30, 0, 30}:
         raise UsageError(f"{remove.place}: the cameras are at -30, 0 and 30, not at {min(unknown)}")
-    return {"data": names[0], "more_data": names[1:], "angles": [a for a in (-30, 0, 30) if a not in removed]}
+    if not (angles := [angle for angle in (-30, 0, 30) if angle not in removed]):
+        raise UsageError(f"{remove.place} leaves no camera")
+    return {"data": names[0], "more_data": names[1:], "angles": angles}
 
 
 def _paired(pairs: list[Any], place: str) -> dict[str, Any]:
@@ -158,7 +162,7 @@ def _paired(pairs: list[Any], place: str) -> dict[str, Any]:
 
 
 def _split(top: Section) -> dict[str, Any]:
-    if (given := top.get("SPLIT")) is None:
+    if not (given := top.get("SPLIT")):
         return {"split": None, "thresholds": [], "shares": []}
     place = f"{top.place}: SPLIT"
     split = Section(_paired(given, place) if isinstance(given, list) else given, place)
