@@ -26,7 +26,8 @@ def notes(profile: dict[str, Any], folder: Path | None) -> list[str]:
     apart += f" and compiling ({profile['compiling']:.3g} s)" if profile["compiling"] else ""
     lines = [f"Over {profile['steps']:,} steps, without {apart}."]
     if folder and (steps := profile["traced"]):
-        lines.append(f"To see the operators of steps {steps[0]} to {steps[-1]}, open {folder / TRACE} in Perfetto.")
+        which = f"steps {steps[0]} to {steps[-1]}" if steps[1:] else f"step {steps[0]}"
+        lines.append(f"To see the operators of {which}, open {folder / TRACE} in Perfetto.")
     return lines
 
 
