@@ -232,3 +232,10 @@ def test_audio_from_end_to_end(capsys, monkeypatch):
     sound, rate = soundfile.read("out.wav")
     assert (len(sound), rate) == (2007, 8000)
     assert np.corrcoef(sound[:2000], np.sin(np.arange(2000) * 2 / 3))[0, 1] > 0.99
+
+
+def test_a_run_whose_scores_are_never_finite_says_so():
+    unbounded = "--widths 8 8 --cell residual --activation elu --vskip --io-sizes 8 --batch-size 8 --precision fp32"
+    assert main(["sequence", "train", *unbounded.split(), "--steps", "1", "--run", "run", "--quiet"]) == 0
+    assert treadle.open("run").metrics["valid/loss"] is None
+    assert "no validation score was finite" in Path("run/log.txt").read_text()

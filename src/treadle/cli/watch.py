@@ -79,7 +79,10 @@ def validate(settings: Validating) -> None:
         package_of(treadle.open(settings.run))  # refuses before any checkpoint is held
     with Validator(settings.run, settings) as validator:
         run = validator.wait_for_run()
-        keywords = package_of(run).scoring(run, settings.data)
+        recipe = package_of(run)
+        keywords = recipe.scoring(run, settings.data)
         if settings.batch_size is not None:
             keywords["batch_size"] = settings.batch_size
         validator.follow(**keywords | {"device": settings.device})
+        if hasattr(recipe, "write_predictions") and (best := validator.ledger.summary()["best"]):
+            recipe.write_predictions(validator.ledger.path, run, best["step"], keywords["data"], settings.device)

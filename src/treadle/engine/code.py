@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import product
 from numbers import Number
@@ -163,6 +163,7 @@ def _named(function: FunctionType) -> list[Any]:
     return named
 
 
+@lru_cache(1024)
 def _loaded(code: CodeType, *kinds: str) -> list[str]:
     """The names that the instructions of these kinds load."""
     instructions = [each for inner in _nested(code) for each in dis.get_instructions(inner)]
@@ -182,6 +183,7 @@ def _nested(code: CodeType) -> list[CodeType]:
     return [code, *(each for inner in code.co_consts if isinstance(inner, CodeType) for each in _nested(inner))]
 
 
+@lru_cache(1024)
 def _mark(code: CodeType) -> str:
     def operand(instruction: dis.Instruction) -> Any:
         value = instruction.argval

@@ -16,6 +16,7 @@ from treadle.engine.rates import Rates
 from treadle.engine.state import State
 from treadle.errors import Changed, UsageError
 from treadle.runs.plain import MAX_DEPTH, NAMESPACES
+from treadle.runs.redaction import masked
 
 Identity = dict[str, Any]
 KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable", "initial_lr")
@@ -79,6 +80,7 @@ def _summary(names: list[str]) -> str:
 
 
 def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
+    old, new = masked(old), masked(new)  # an earlier release stored secrets
     changed = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
     # Validation data that only one of them has, and shapes that a lazy module had yet to choose, contradict nothing.
     return {

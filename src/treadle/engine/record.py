@@ -12,6 +12,7 @@ from treadle.engine.identity import Identity, as_json, differences, flat, refuse
 from treadle.engine.options import listed
 from treadle.errors import UsageError
 from treadle.runs.provenance import provenance
+from treadle.runs.redaction import masked
 from treadle.runs.run import FORMAT, RECORD
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Record:
         self._session, self._previous, self._checks_calls = session, previous, loss is None
         options, recorder = session.options, session.recorder
         self.keep: Any = options.keep or previous.get("settings", {}).get("keep", KEEP)
-        self.config = as_json({} if options.config is None else options.config)
+        self.config = masked(as_json({} if options.config is None else options.config))
         if not isinstance(self.config, dict):
             raise UsageError(
                 f"config must be a dict, a dataclass or a namespace, not a {type(options.config).__name__}"

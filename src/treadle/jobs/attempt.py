@@ -22,6 +22,7 @@ from treadle.errors import Diverged, UsageError
 from treadle.jobs.folder import Record, claim, log_file
 from treadle.runs.jobfile import Job
 from treadle.runs.lock import Lock
+from treadle.runs.redaction import redacted
 from treadle.runs.run import open as open_run
 
 MAX_DEATHS = 10
@@ -137,7 +138,7 @@ def _child(task: Task, threads: int, gpu: str | None, orders: Connection, parent
     except (Exception, SystemExit) as error:
         if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128:
             raise  # a signal ended it, or one of its ranks
-        record.errors.append(str(error) if isinstance(error, UsageError) else traceback.format_exc())
+        record.errors.append(redacted(str(error) if isinstance(error, UsageError) else traceback.format_exc()))
         print(record.errors[-1])
         # A bad setting or a divergence would only come again.
         if isinstance(error, UsageError | Diverged) or len(record.errors) >= task.tries:

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _PERIOD = re.compile(r"(\d+) ?(step|epoch|minute)s?")
 _TRIGGERS = ("log", "validate", "save")
-_NOT_KEYWORDS = ("data", "ranks", "tensorboard")
+SINKS = {"tensorboard": "TensorBoard", "mlflow": "MLflow", "wandb": "WandB"}
+_NOT_KEYWORDS = ("data", "ranks", *SINKS)
 
 
 @dataclass(kw_only=True)
@@ -78,6 +79,10 @@ class Training(Bounded):
     """Names of changes to accept when continuing a run."""
     tensorboard: bool = False
     """Also write TensorBoard event files."""
+    mlflow: bool = False
+    """Also log to MLflow, where MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME say."""
+    wandb: bool = False
+    """Also log to Weights & Biases, in the project that WANDB_PROJECT names."""
     quiet: bool = False
     """Print to log.txt only."""
     profile: bool = False
@@ -113,9 +118,10 @@ class Training(Bounded):
         keywords |= {name: treadle.Every(**period) for name in _TRIGGERS if (period := self._period(name))}
         values = self.values()
         keywords["init"] = values["init"]
-        keywords["sinks"] = [treadle.Reporter(), *([treadle.TensorBoard()] if self.tensorboard else [])]
+        trackers = [getattr(treadle, sink)() for flag, sink in SINKS.items() if getattr(self, flag)]
+        keywords["sinks"] = [treadle.Reporter(), *trackers]
         compared = [field.name for field in dataclasses.fields(self) if field.compare]
-        keywords["config"] = {name: values[name] for name in compared if name not in (*shared, "ranks", "tensorboard")}
+        keywords["config"] = {name: values[name] for name in compared if name not in (*shared, "ranks", *SINKS)}
         del values["run"], values["allow"], values["profile"]  # these belong to one call, not to the run
         keywords["notes"] = {"recipe": recipe, "settings": values}
         return {name: value for name, value in keywords.items() if value is not None}

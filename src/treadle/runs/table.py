@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from treadle.errors import UsageError
 from treadle.runs.outcomes import Outcome, Runs, outcomes
 from treadle.runs.run import parse_rule
+from treadle.sheets import inert
 
 REPEATS = ("seed", "fold")
 FOLD_FACTS = ("data.", "valid.", "schedule.steps")
@@ -214,7 +215,4 @@ def _named(statuses: Mapping[str, str]) -> str:
 def _inert(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
-    text = _text(value)
-    return (
-        f"'{text}" if text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@＝＋－＠")) else text
-    )
+    return inert(_text(value))

@@ -50,7 +50,9 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
             if settings.sample_every and step.number % settings.sample_every == 0 and loop.rank == 0:
                 show_sample(task, model, loop, step)
         if "test/loss" not in loop.run.metrics:
-            best = loop.run.load(task.model(), "best")
+            if not loop.run.best:
+                loop.say("Note: no validation score was finite, so the last weights are tested.")
+            best = loop.run.load(task.model(), "best" if loop.run.best else "last")
             scores = treadle.evaluate(**evaluation(task, best, test), device=loop.device, precision=loop.precision)
             loop.record({f"test/{name}": value for name, value in scores.items()})
     return loop.run

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import treadle
+from treadle.recipes.training import SINKS
 from treadle.recipes.widths.paths import JOBS, SHARED, TRAIN, folder_of
 from treadle.recipes.widths.settings import Search
 from treadle.recipes.widths.space import Widths, text
 
-LEFT_OUT = ("run", "allow", "quiet", "profile", "device", "ranks", "keep", "tensorboard", "page_every")
+LEFT_OUT = ("run", "allow", "quiet", "profile", "device", "ranks", "keep", "page_every", *SINKS)
 """These may change when a search continues, and a job that is written again must be the same."""
 
 
