@@ -15,6 +15,8 @@ def walk(function: Callable[..., Any], tree: Any, *others: Any, whole: Any = tor
     """
     if isinstance(tree, whole):
         return function(tree, *others)
+    if type(tree) in (tuple, list) and not others:  # the usual batch
+        return type(tree)([walk(function, item, whole=whole) for item in tree])
     if isinstance(tree, tuple | list):
         items = [walk(function, *twins, whole=whole) for twins in zip(tree, *others, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
@@ -42,8 +44,10 @@ def on_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         return [tree]
-    if isinstance(tree, Mapping):
-        tree = list(tree.values())
-    elif not isinstance(tree, tuple | list):
-        tree = [getattr(tree, name) for name in getattr(tree, "__dataclass_fields__", ())]
+    if not isinstance(tree, tuple | list):
+        tree = tree.values() if isinstance(tree, Mapping) else _fields(tree)
     return [tensor for branch in tree for tensor in tensors_in(branch)]
+
+
+def _fields(value: Any) -> list[Any]:
+    return [getattr(value, name) for name in getattr(value, "__dataclass_fields__", ())]

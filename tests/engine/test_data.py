@@ -402,3 +402,10 @@ def test_what_a_hook_draws_does_not_depend_on_workers():
         return seen
 
     assert draws(0) == draws(1) and len({python for _, python in draws(0)}) == 5
+
+
+@pytest.mark.parametrize("join", [list, tuple, lambda sets: dict(enumerate(sets))])
+def test_several_data_sets_are_pointed_to_sets_and_zip(join):
+    data = TensorDataset(*table())
+    with pytest.raises(treadle.UsageError, match=r"treadle\.Sets.*treadle\.Zip"):
+        train(False, valid=join([DataLoader(data), data]))

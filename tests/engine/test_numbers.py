@@ -211,3 +211,14 @@ def test_a_terminal_gets_a_bar_and_a_file_gets_plain_lines(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdout", type("Terminal", (io.StringIO,), {"isatty": lambda _: True})())
     train("bar", quiet=False, valid=table(9), loss=marked)
     assert "━" in sys.stdout.getvalue() and "valid/[red]x" in sys.stdout.getvalue()
+
+
+def test_a_score_that_needs_derivatives_is_told_how():
+    def slope(model, batch):
+        x = batch[0].requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x)[0].mean()
+
+    with pytest.raises(RuntimeError, match="enable_grad"):
+        treadle.evaluate(net(), slope, table())
+    expected = slope(net(), table()).item()
+    assert treadle.evaluate(net(), torch.enable_grad()(slope), table())["loss"] == pytest.approx(expected)

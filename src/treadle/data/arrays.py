@@ -99,7 +99,7 @@ class Arrays(Source):
                     break
 
     def _edits(self) -> int:
-        """This grows whenever a tensor is changed in place."""
+        """This grows whenever a tensor is changed in place. Torch has no public name for it."""
         edits = 0
         for tensor in self._editable:
             edits += tensor._version

@@ -1,6 +1,5 @@
 """What can be done with any batch."""
 
-from collections.abc import Callable
 from functools import cache
 from hashlib import blake2b
 from typing import Any
@@ -23,11 +22,6 @@ def parts_of(batch: Any) -> list[Any]:
     if type(batch) is tuple and batch and type(batch[0]) is Batches:
         return list(zip(*batch, strict=True))
     return [batch]
-
-
-def map_parts(function: Callable[[Any], Any], batch: Any) -> Any:
-    parts = parts_of(batch)
-    return function(batch) if parts[0] is batch else Batches(map(function, parts))
 
 
 def count_samples(batch: Any) -> int | None:

@@ -1,15 +1,14 @@
 """Finding the random generators that an object holds, or that its code names."""
 
-import dis
 import random
 import sys
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
-from functools import cache, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from treadle.data.functions import loaded, named
 from treadle.data.randomness import GENERATORS
 
 MAX_DEPTH = 8
@@ -51,24 +50,15 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     if str(value.__module__).partition(".")[0] in LIBRARIES:
         return ()
     if isinstance(value, FunctionType):
-        return _named(value).items()
+        return _reachable(value).items()
     members = [(name, getattr(part, "__func__", part)) for name, part in vars(value).items() if name != "__init__"]
     return [*members, *enumerate(value.__bases__)]
 
 
-def _named(function: FunctionType) -> dict[Any, Any]:
-    names, spaces = _names(function.__code__), function.__globals__
-    found: dict[Any, Any] = {name: spaces[name] for how, name in names if how == "LOAD_GLOBAL" and name in spaces}
-    for name, module in list(found.items()):
-        if isinstance(module, ModuleType) and name not in LIBRARIES:
-            found |= {f"{name}.{inner}": vars(module)[inner] for _, inner in names if inner in vars(module)}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it has no value yet
-            found[name] = cell.cell_contents
+def _reachable(function: FunctionType) -> dict[Any, Any]:
+    found: dict[Any, Any] = named(function)
+    attributes = loaded(function.__code__, "LOAD_ATTR", "LOAD_METHOD")
+    for name in loaded(function.__code__, "LOAD_GLOBAL"):
+        if isinstance(module := found.get(name), ModuleType) and name not in LIBRARIES:
+            found |= {f"{name}.{inner}": vars(module)[inner] for inner in attributes if inner in vars(module)}
     return found | dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {})
-
-
-@cache
-def _names(code: CodeType) -> list[tuple[str, str]]:
-    own = [(each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname]
-    return own + [name for inner in code.co_consts if type(inner) is CodeType for name in _names(inner)]

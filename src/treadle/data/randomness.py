@@ -20,11 +20,15 @@ def derive(seed: int, *parts: int | str) -> int:
 
 def reseed(*position: int | str) -> None:
     """Seed the global generators of torch, NumPy and Python from a position."""
-    # All three are Mersenne Twisters, so one seed for all would give them the same draws.
-    for_torch, for_numpy, for_python = struct.unpack("<QII", blake2b(repr(position).encode(), digest_size=16).digest())
+    for_torch, for_numpy, for_python = _seeds(position)
     seed_torch(for_torch)
     np.random.seed(for_numpy)
     random.seed(for_python)
+
+
+def _seeds(position: tuple[int | str, ...]) -> tuple[int, ...]:
+    """All three are Mersenne Twisters, so one seed for all would give them the same draws."""
+    return struct.unpack("<QII", blake2b(repr(position).encode(), digest_size=16).digest())
 
 
 def seed_torch(seed: int) -> None:
@@ -45,6 +49,7 @@ class StepSeeds:
     def __init__(self, seed: int, rank: int) -> None:
         self.body_draws = False
         self._position, self._base = (seed, rank), derive(seed, "steps", rank)
+        self._idle = _seeds(("idle", seed, rank))
         reseed("idle", seed, rank)
         self._expected = [(random.random(), np.random.random()) for _ in range(self.PROBES)]
 
@@ -52,7 +57,8 @@ class StepSeeds:
         if self.body_draws:
             reseed("step", step, *self._position)
         elif (random.random(), np.random.random()) != self._expected[index := 2 * step % self.PROBES]:
-            reseed("idle", *self._position)
+            np.random.seed(self._idle[1])
+            random.seed(self._idle[2])
             random.getrandbits(64 * (index + 1))
             np.random.random(index + 1)
         mixed = (self._base ^ step) * 0x9E3779B97F4A7C15 % 2**64

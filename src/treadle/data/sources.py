@@ -24,6 +24,12 @@ def as_source(data: Any) -> Source:
         # A subclass with an __iter__ of its own does something that reading its parts would leave out.
         plain = type(data).__iter__ is DataLoader.__iter__ and not isinstance(data.dataset, IterableDataset)
         return Indexed(data.dataset, data) if plain else Stream(data)
+    items = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else ()
+    if items and all(isinstance(item, DataLoader | Dataset) for item in items):
+        raise UsageError(
+            "these are several data sets: give treadle.Sets(a=..., b=...) to score each, "
+            "or treadle.Zip(a, b) to read them side by side"
+        )
     if is_columns(data):
         return Arrays(data)
     if not isinstance(data, str | bytes | Mapping):

@@ -13,7 +13,7 @@ from treadle.data.batches import count_samples, fingerprint
 from treadle.data.memory import Memory
 from treadle.data.randomness import reseed
 from treadle.data.source import Reading, Source
-from treadle.data.workers import end_workers, start_spared
+from treadle.data.workers import end_workers, forget_workers, start_spared
 from treadle.errors import UsageError
 from treadle.trees import on_tensors, walk
 
@@ -136,7 +136,7 @@ class Stream(Source):
     def _end_workers(self) -> None:
         end_workers(self._iterator)
         if self._loader is not None and not self._stateful:
-            self._loader._iterator = None  # persistent workers would carry their generators into the next epoch
+            forget_workers(self._loader)  # persistent ones would carry their generators into the next epoch
         self._iterator = None
 
 

@@ -1,4 +1,7 @@
-"""Loader processes that outlive a signal to their group, and never outlive the program."""
+"""Loader processes that outlive a signal to their group, and never outlive the program.
+
+The private names of torch's loaders are all in here, since the engine's own module for such names is a layer above.
+"""
 
 import multiprocessing
 import os
@@ -82,3 +85,7 @@ def end_workers(iterator: Any) -> None:
         for worker in iterator._workers:
             worker.kill()  # torch ends a stuck one with SIGTERM, which ours ignore
             worker.join()
+
+
+def forget_workers(loader: Any) -> None:
+    loader._iterator = None

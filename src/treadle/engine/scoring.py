@@ -76,6 +76,8 @@ class Scorer:
             with hardware.autocast(self._reading.device, self._precision):
                 return (self._kernels.run if index else self._kernels.run_watched)(function, batch)
         except RuntimeError as error:
+            if "does not require grad" in str(error):
+                error.add_note("Scoring runs under no_grad. For derivatives, put @torch.enable_grad() on the function.")
             if not self._kernels.give_way(error):
                 raise
         return self._call(function, batch, index)
