@@ -178,7 +178,7 @@ def test_an_everyday_folder_trains_and_predicts_as_the_clean_one(capsys, monkeyp
         "PNG": lambda picture, path: picture.convert("RGBA").save(path),
         "gif": lambda picture, path: picture.convert("P").save(path),
         "Tiff": lambda picture, path: picture.convert("CMYK").save(path),
-        "pgm": lambda picture, path: Image.fromarray(np.asarray(picture, np.uint16) * 257).save(path),
+        "pgm": lambda picture, path: Image.fromarray(np.asarray(picture, np.int32) * 257).save(path),
         "png": lambda picture, path: picture.rotate(90, expand=True).save(path, exif=exif),
     }
     noise = np.random.default_rng(0)

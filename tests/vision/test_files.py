@@ -39,7 +39,7 @@ def folder(root="data", classes=("a", "b"), count=5):
         ("grey-alpha.png", Image.fromarray(GREY).convert("LA")),
         ("cmyk.tiff", Image.fromarray(GREY).convert("CMYK")),
         ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257)),
-        ("deep.pgm", Image.fromarray(GREY.astype(np.uint16) * 257)),
+        ("deep.pgm", Image.fromarray(GREY.astype(np.int32) * 257)),
         ("写真.Bmp", Image.fromarray(GREY).convert("RGB")),
     ],
 )
