@@ -133,7 +133,7 @@ def test_a_driver_gives_the_controls_of_its_policy(model, suffix, tmp_path, monk
     inputs = {"pictures": pictures, "speeds": speeds, "branches": np.array([3, 0, 1])}
     inputs |= {"stops": stops} if model == "squeeze" else {}
     (controls,) = loaded(f"m.{suffix}")(**{name: torch.from_numpy(each) for name, each in inputs.items()})
-    close(drivable(controls.numpy()), expected)
+    close(drivable(controls.numpy(force=True)), expected)
 
 
 def test_the_command_chooses_the_weights_and_tells_how_to_export_ones_own_model(capsys):

@@ -241,6 +241,18 @@ def test_a_users_wandb_run_is_used_and_stays_open():
     assert len(list(records("exit"))) == 1 and charted() == losses()
 
 
+def test_online_the_summary_and_not_the_note_says_what_wandb_has():
+    def own(wandb):
+        with wandb.init() as mine:
+            to_wandb(steps=3)
+            Path("run/wandb.json").write_text(json.dumps({"id": mine.id, "reached": {}}))  # as a kill leaves it
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(wandb.Run, "offline", False)  # the client's settings stay offline
+                to_wandb(steps=6)
+
+    assert with_wandb(own) == 0 and charted() == losses()
+
+
 def test_a_client_that_cannot_start_does_not_stop_the_training():
     def refused(wandb):
         with pytest.warns(UserWarning, match="wandb failed.*project name"):

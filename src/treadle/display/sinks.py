@@ -31,7 +31,7 @@ def unsent(row: Row, reached: Reached, run: Path | None) -> dict[str, Value]:
             flat[name] = value
         elif len(value) <= MOST_LINES and not any(isinstance(element, list) for element in value):
             flat |= {f"{name}/{place}": element for place, element in enumerate(value)}
-    values = {}
+    values: dict[str, Value] = {}
     for name, value in flat.items():
         if name == "step" or row["step"] <= reached.get(name, -1):
             continue
@@ -106,7 +106,7 @@ class Tracker(ABC):
         earlier = read_json(self._file) if self._file and self._file.exists() else {}
         if earlier.get("status") == "failed" and not self._first_step:  # it starts afresh, perhaps on other settings
             earlier = {}
-        remote = self.connect(earlier.get("id"), run.path and run.path.name)
+        remote = self.connect(earlier.get("id"), run.path.name if run.path else None)
         self._note = {"id": remote, "reached": {}}
         if remote == earlier.get("id"):
             self._note["reached"] = earlier["reached"]  # this stands if the next line fails

@@ -125,7 +125,7 @@ def _traced(model: nn.Module, inputs: Inputs, free: Sequence[int]) -> ExportedPr
     for given, tensor in zip(tensors_in(inputs), tensors_in(longer), strict=True):
         shapes[tensor] = dict.fromkeys(_shared_axes(given, first, free), Dim.DYNAMIC)
     try:
-        program = torch.export.export(model, *longer, dynamic_shapes=shapes)
+        program = torch.export.export(model, *longer, dynamic_shapes=shapes.dynamic_shapes(model, *longer))
     except Exception as error:  # tracing fails in many ways
         raise UsageError(f"torch.export cannot trace the model with free={tuple(free)}: {gist(error)}") from error
     # The file is for sharing, so it keeps neither the example's data nor the paths of source files.
@@ -153,12 +153,13 @@ def _build_program(program: ExportedProgram, config: str, names: list[str]) -> t
 
 def _compare(model: nn.Module, call: Callable[..., Any], inputs: Inputs) -> None:
     case = f"for an input of shape {list(tensors_in(inputs)[0].shape)}"
-    copies = [on_tensors(torch.clone, inputs) for _ in range(2)]  # a model may change its input
+
+    def outputs_of(function: Callable[..., Any]) -> list[Tensor]:
+        arguments, keywords = on_tensors(torch.clone, inputs)  # a model may change its input
+        return tensors_in(function(*arguments, **keywords))
+
     try:
-        wanted, found = (
-            tensors_in(f(*args, **kwargs)) for f, (args, kwargs) in zip((model, call), copies, strict=True)
-        )
-        for expected, answer in zip(wanted, found, strict=True):
+        for expected, answer in zip(outputs_of(model), outputs_of(call), strict=True):
             torch.testing.assert_close(answer, expected, rtol=0, atol=_tolerance(expected), equal_nan=True)
     except Exception as error:
         words = " ".join(str(error).split())

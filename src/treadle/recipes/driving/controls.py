@@ -18,7 +18,8 @@ class Controls(nn.Module):
 
     def forward(self, pictures: Tensor, speeds: Tensor, branches: Tensor, stops: Tensor | None = None) -> Tensor:
         batch = {"picture": pictures, "speed": speeds / self.speed_factor, "stops": stops}
-        return self.driver(batch).controls(branches)
+        # Outputs.controls would fix the batch size in a traced program.
+        return self.driver(batch).branches[torch.arange(branches.shape[0]), branches]
 
 
 def with_example(run: "treadle.Run", checkpoint: str | int, raw: bool) -> tuple[Controls, tuple[Tensor, ...]]:
