@@ -27,6 +27,8 @@ NEEDING = {
     "tensorboard": "classify --tensorboard",
     "ray": "sweep ray --recipe classify seed=1 --ray",
     "optuna": "sweep optuna --recipe classify --method optuna --trials 1 seed=1..9",
+    "driving": "driving collect --out episodes",
+    "onnx": "export classify --out a.onnx",
 }
 BARE = """
 import contextlib, io, json, pathlib, sys
