@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from watch.toys import Crash, column, crash_at, train
 
 import treadle
+from treadle.cli import main
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (5, 7, 3), dtype=np.uint8)
 PACE = {"log": 1, "save": 4}
@@ -251,6 +252,18 @@ def test_online_the_summary_and_not_the_note_says_what_wandb_has():
                 to_wandb(steps=6)
 
     assert with_wandb(own) == 0 and charted() == losses()
+
+
+def test_a_recipes_run_takes_up_both_by_their_flags(store):
+    def resume(wandb):
+        os.environ["WANDB_PROJECT"] = "trial"
+        assert main(["resume", "run", "--mlflow", "--wandb"]) == 0
+
+    store.mlflow.set_experiment("trial")
+    assert main("classify --run run --width 4 --steps 2 --log 1 --precision fp32 --quiet".split()) == 0  # noqa: SIM905
+    assert with_wandb(resume) == 0
+    assert store.points() == charted() == losses() and len(losses()) == 2
+    assert store.run.data.params["width"] == "4" and {run.project for run in records("run")} == {"trial"}
 
 
 def test_a_client_that_cannot_start_does_not_stop_the_training():
