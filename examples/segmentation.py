@@ -44,7 +44,7 @@ run = treadle.fit(
     loss,
     train,
     valid=treadle.Sets(day=day, night=night),
-    optimizer=torch.optim.AdamW(model.parameters(), lr=0.01),
+    optimizer=torch.optim.AdamW(model.parameters(), lr=0.003),
     batch_size=16,
     epochs=100,
     best="max:valid/night/iou",
