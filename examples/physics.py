@@ -29,9 +29,7 @@ torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 1)).double()
 optimizer = torch.optim.LBFGS(model.parameters(), history_size=50, line_search_fn="strong_wolfe")
 config = {"damping": DAMPING, "frequency": FREQUENCY}  # so that the run cannot continue with another spring
-treadle.fit(
-    model, loss, optimizer=optimizer, steps=50, log=10, save=10, config=config, device="cpu", run="runs/physics"
-)
+treadle.fit(model, loss, optimizer=optimizer, steps=50, save=10, config=config, device="cpu", run="runs/physics")
 
 times = torch.linspace(0, 1, 6, dtype=torch.float64)[:, None]
 for t, x in zip(times, treadle.predict(model, position, times), strict=True):
