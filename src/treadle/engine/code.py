@@ -5,7 +5,6 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache, partial
 from hashlib import blake2b
 from itertools import product
@@ -14,6 +13,8 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
+
+from treadle.data.functions import loaded, named, nested
 
 PYTHON = "python{}.{}".format(*sys.version_info)
 MOST_HELPERS = 200
@@ -39,7 +40,7 @@ def digest(function: Any, outside: bool = False) -> str:
     more = [f"{each.__qualname__}:{_mark(each.__code__)}" for each in everything if each not in helpers]
     for each in everything:
         given += [*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()]
-        given += _named(each) if outside else []
+        given += named(each).values() if outside else []
     if values := [value for value in given if _is_plain(value)]:
         more.append(f"{VALUES}:{_hash(values)}")
     return " ".join(["code", PYTHON, marks[0], _hash(marks), *more])
@@ -104,13 +105,13 @@ def _callers() -> Iterator[FrameType]:
 
 def _within_reach(frame: FrameType) -> list[CodeType]:
     """The code that a frame names or holds, and so could call."""
-    names = {"<lambda>", *_loaded(frame.f_code, *VARIABLES)}
-    inner = [code for code in _nested(frame.f_code) if code.co_name in names]
+    names = {"<lambda>", *loaded(frame.f_code, *VARIABLES)}
+    inner = [code for code in nested(frame.f_code) if code.co_name in names]
     return [function.__code__ for function in _functions_named(frame)] + inner
 
 
 def _functions_named(frame: FrameType) -> list[FunctionType]:
-    values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in _loaded(frame.f_code, *VARIABLES)]
+    values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in loaded(frame.f_code, *VARIABLES)]
     values += [inspect.getattr_static(value, name, None) for value in values for name in frame.f_code.co_names]
     values += [item for value in values if isinstance(value, list | tuple) for item in value[:MOST_HELPERS]]
     values += [item for value in values if type(value) is dict and len(value) < MOST_HELPERS for item in value.values()]
@@ -134,13 +135,13 @@ def _reached(start: list[FunctionType], kinds: list[type] | None, swap: tuple[An
 
     found = swapped(start)
     for each in found:
-        named = swapped(_named(each))
+        reached = swapped([*named(each).values()])
         if kinds is not None:
-            kinds = list(dict.fromkeys(kinds + _kinds(named, each.__module__)))
-            names = [*_loaded(each.__code__, "LOAD_ATTR", "LOAD_METHOD"), "forward", "__call__"]
+            kinds = list(dict.fromkeys(kinds + _kinds(reached, each.__module__)))
+            names = [*loaded(each.__code__, "LOAD_ATTR", "LOAD_METHOD"), "forward", "__call__"]
             methods = [inspect.getattr_static(kind, name, None) for kind in kinds for name in names]
-            named += [getattr(method, "__func__", method) for method in methods]
-        for helper in named:
+            reached += [getattr(method, "__func__", method) for method in methods]
+        for helper in reached:
             own = isinstance(helper, FunctionType) and helper.__module__ == each.__module__
             if own and helper not in found and len(found) < MOST_HELPERS:
                 found.append(helper)
@@ -154,33 +155,11 @@ def _kinds(values: list[Any], module: str) -> list[type]:
     return [kind for kind in kinds if kind.__module__ == module]
 
 
-def _named(function: FunctionType) -> list[Any]:
-    space = function.__globals__
-    named = [space[name] for name in _loaded(function.__code__, "LOAD_GLOBAL") if name in space]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # not assigned yet
-            named.append(cell.cell_contents)
-    return named
-
-
-@lru_cache(1024)
-def _loaded(code: CodeType, *kinds: str) -> list[str]:
-    """The names that the instructions of these kinds load."""
-    instructions = [each for inner in _nested(code) for each in dis.get_instructions(inner)]
-    operands = [each.argval for each in instructions if each.opname.startswith(kinds)]
-    names = [name for each in operands for name in (each if isinstance(each, tuple) else [each])]
-    return list(dict.fromkeys(names))
-
-
 def _is_plain(value: Any) -> bool:
     """A device's name is left out, since a run may move."""
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return not DEVICE.fullmatch(value) if isinstance(value, str) else isinstance(value, Number | None)
-
-
-def _nested(code: CodeType) -> list[CodeType]:
-    return [code, *(each for inner in code.co_consts if isinstance(inner, CodeType) for each in _nested(inner))]
 
 
 @lru_cache(1024)
