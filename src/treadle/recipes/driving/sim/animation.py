@@ -5,6 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from treadle import whole_file
 from treadle.recipes.driving.sim.interface import (
     FOLLOW,
     LEFT,
@@ -40,4 +41,5 @@ def record(simulator: Simulator, route: Route, drivers: Drivers, path: Path) -> 
     ImageDraw.Draw(frames[-1]).text((_SIZE[0] - 52, _SIZE[1] + 3), outcome.ending, fill="yellow")
     durations = [round(TICK * 1000)] * (len(frames) - 1) + [1500]
     frames = [frame.quantize(method=Image.Quantize.FASTOCTREE) for frame in frames]
-    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0, optimize=False)
+    with whole_file(path) as file:
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=durations, loop=0, optimize=False)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from treadle import UsageError
+from treadle.recipes.bounds import Bounded
 
 Density = Literal["empty", "regular", "dense"]
 Looks = Literal["seen", "unseen"]
@@ -12,7 +13,7 @@ DENSITIES: tuple[Density, ...] = ("empty", "regular", "dense")
 
 
 @dataclass(kw_only=True)
-class Collect:
+class Collect(Bounded):
     out: Path = Path("data/driving")
     """The dataset's folder. Episodes that are already there are kept."""
     episodes: int = 36
@@ -27,14 +28,13 @@ class Collect:
     """Decides the routes. Give a validation set another seed."""
 
     def __post_init__(self) -> None:
-        _check_range("episodes", self.episodes, 1, 100_000)
-        _check_range("noise", self.noise, 0, 1)
-        _check_range("pedal-noise", self.pedal_noise, 0, 1)
-        _check_range("seed", self.seed, 0, 2**32 - 1)
+        self.within(1, 100_000, "episodes")
+        self.within(0, 1, "noise", "pedal_noise")
+        self.within(0, 2**32 - 1, "seed")
 
 
 @dataclass(kw_only=True)
-class Drive:
+class Drive(Bounded):
     driver: str = field(metadata={"positional": True})
     """A run of `driving train`, or `expert`, or `straight`: the expert's pedals with no steering."""
     routes: int = 60
@@ -51,8 +51,8 @@ class Drive:
     """Write the first drive to this GIF file."""
 
     def __post_init__(self) -> None:
-        _check_range("routes", self.routes, 3, 30_000)
-        _check_range("seed", self.seed, 0, 2**32 - 1)
+        self.within(3, 30_000, "routes")
+        self.within(0, 2**32 - 1, "seed")
         if self.routes % 3:
             raise UsageError(f"--routes must be a multiple of 3, to hold each turn equally, not {self.routes}")
         if not self.looks or not self.densities:
@@ -60,8 +60,3 @@ class Drive:
         for flag, path, suffix in (("out", self.out, ".csv"), ("record", self.record, ".gif")):
             if path and (path.suffix.lower() != suffix or path.is_dir()):
                 raise UsageError(f"--{flag} must name a file that ends in {suffix}, not {path}")
-
-
-def _check_range(flag: str, value: float, low: int, high: int) -> None:
-    if not low <= value <= high:
-        raise UsageError(f"--{flag} must be from {low} to {high}, not {value}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import product
 
+from treadle import whole_file
 from treadle.recipes.driving.sim.animation import record
 from treadle.recipes.driving.sim.drivers import load_drivers
 from treadle.recipes.driving.sim.interface import TURNS, Route, Simulator
@@ -38,7 +39,7 @@ def drive(simulator: Simulator, settings: Drive, others: Sequence[Simulator] = (
         print(_row(scores[-1]), flush=True)
     if settings.out:
         rows = [asdict(one) for one in scores]
-        with settings.out.open("w", encoding="utf-8", newline="") as file:
+        with whole_file(settings.out, "w", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]))
             writer.writeheader()
             writer.writerows(rows)
