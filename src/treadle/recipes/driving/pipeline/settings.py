@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal
 from treadle import UsageError
 from treadle.recipes.driving.settings import Driving, Small
 from treadle.recipes.driving.sim.settings import DENSITIES, Collect, Density, Drive, Looks
+from treadle.recipes.training import SINKS
 
 Model = Literal["expert", "straight", "teacher", "mimic", "untaught", "baseline"]
-HARMLESS = ("workers", "device", "compile", "log", "save", "save_at", "keep", "tensorboard", "quiet")
+HARMLESS = ("workers", "device", "compile", "log", "save", "save_at", "keep", "quiet", *SINKS)
 OF_ONE_CALL = ("run", "profile")
 
 
@@ -23,10 +24,11 @@ def _no_flag(value: Any) -> Any:
 class Pipeline(Small):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "large": {
-            "models": ["expert", "straight", "teacher", "mimic", "untaught", "baseline"],
+            "models": ["expert", "teacher", "mimic", "untaught", "baseline"],
             "episodes": 432,
-            "teacher_steps": 4000,
-            "steps": 15_000,
+            "teacher_steps": 3000,
+            "steps": 10_000,
+            "validate": 2000,
         }
     }
 
