@@ -35,6 +35,8 @@ class Cell:
     """Batches in an epoch, if the data is cut short."""
     valid: int | None = None
     """Batches that are scored after each epoch."""
+    tuned: bool = True
+    """If not, all but Treadle have a DataLoader, stock AdamW and the usual layout."""
 
     @property
     def scores(self) -> bool:
@@ -48,8 +50,10 @@ class Interrupted(Exception):
 class Job:
     """A contender calls `start` for its model, and `tick` after each step, or after each pass that scores."""
 
-    def __init__(self, cell: Cell, folder: Path, device: str, tick: Callable[[], None]) -> None:
-        self.cell, self.folder, self.device, self.tick = cell, folder, device, tick
+    def __init__(
+        self, cell: Cell, folder: Path, device: str, started: Callable[[], None], tick: Callable[[], None]
+    ) -> None:
+        self.cell, self.folder, self.device, self._started, self.tick = cell, folder, device, started, tick
         self.workload = WORKLOADS[cell.workload]
         self.size = self.workload.batch_size
         self.data = self.workload.data()
@@ -63,12 +67,11 @@ class Job:
             self.data = tuple(np.load(folder / f"{index}.npy", mmap_mode="c") for index in range(len(self.data)))
         self.result = 0.0
         """Of the last pass that scored."""
-        self.started: Callable[[], None] = lambda: None
 
     def start(self) -> nn.Module:
         torch.manual_seed(0)
         self.model = self.workload.model().to(self.device)
-        self.started()
+        self._started()
         return self.model
 
     def wait(self) -> None:
@@ -107,7 +110,7 @@ class Job:
 
     def batches(self) -> Any:
         """The fastest plain way to batch it."""
-        given = self.given()
+        given = self.given() if self.cell.tuned else Samples(*self.data)
         if isinstance(given, Samples):
             return DataLoader(given, batch_sampler=Shuffled(len(given), self.size), pin_memory=self.device == "cuda")
         if not isinstance(given, tuple):

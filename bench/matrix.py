@@ -10,7 +10,7 @@ from typing import Any
 
 from bench.job import Cell
 from bench.timing import show
-from bench.turns import CONTENDERS, Outcome, Stable
+from bench.turns import CONTENDERS, Outcome, Track
 from bench.workloads import WORKLOADS
 
 PEERS = ("Ignite", "Accelerate", "Lightning")
@@ -46,17 +46,21 @@ TABLES = {
         epochs=varied(epoch=4),
         validate=varied({"epoch": 100, "valid": 20, "save": 100}, epoch=5, valid=2, save=5),
     ),
+    "Beside untuned loops": {
+        "untuned-small": Cell("mlp-small", tuned=False),
+        "untuned-resnet-large": Cell("resnet-large", tuned=False),
+    },
 }
 
 
-def measure(stable: Stable, cell: Cell, names: list[str], rounds: int) -> dict[str, Outcome]:
+def measure(track: Track, cell: Cell, names: list[str], rounds: int) -> dict[str, Outcome]:
     """Only small models are compiled on the CPU. JAX runs the plain form of those that are not Hugging Face's."""
     small = cell.workload.endswith("small")
     takes_part = {
-        "compiled": (small or stable.device == "cuda") and cell.call not in ("manual", "resume"),
+        "compiled": (small or track.device == "cuda") and cell.call not in ("manual", "resume"),
         "JAX": small and cell in TABLES["Models"].values() and not WORKLOADS[cell.workload].collate,
     }
-    return stable.race(cell, [name for name in names if takes_part.get(name, True)], rounds)
+    return track.race(cell, [name for name in names if takes_part.get(name, True)], rounds)
 
 
 def ratio(outcomes: dict[str, Outcome], name: str, other: str) -> float | None:
@@ -100,7 +104,7 @@ def main() -> None:
     parser.add_argument("cells", nargs="*", default=[""])
     parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cpu-time", action="store_true", help="count processor time, as on a busy machine")
     parser.add_argument("--short", action="store_true", help="a few cells and contenders, for three rounds")
     arguments = parser.parse_args()
@@ -110,11 +114,11 @@ def main() -> None:
 
     def timed(cells: dict[str, Cell]) -> Any:
         for name, cell in cells.items():
-            results[name] = measure(stable, cell, arguments.only, arguments.rounds)
+            results[name] = measure(track, cell, arguments.only, arguments.rounds)
             yield row_of(name, results[name])
 
     header = ["", *CONTENDERS, "eager ÷ hand", "eager ÷ peer", "compiled ÷ peer", "misses"]
-    with Stable(arguments.only, arguments.device, arguments.cpu_time) as stable:
+    with Track(arguments.only, arguments.device, arguments.cpu_time) as track:
         for title, cells in TABLES.items():
             if chosen := {name: cell for name, cell in cells.items() if any(part in name for part in arguments.cells)}:
                 show(f"{title}: µs a step", header, timed(chosen), arguments.device)

@@ -32,13 +32,13 @@ class Hand:
 
     def __init__(self, job: Job) -> None:
         self.job, self.cell, self.batches = job, job.cell, job.batches()
-        self.model = job.start().to(memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self.model = job.start().to(memory_format=torch.channels_last if job.cell.tuned else torch.contiguous_format)
         self.parameters = list(self.model.parameters())
         self.parts = [
             (name, loss, list(self.model.get_submodule(name).parameters()))
             for name, loss in job.workload.losses.items()
         ]
-        self.optimizers: list[Any] = [torch.optim.AdamW(own, fused=True) for *_, own in self.parts]
+        self.optimizers: list[Any] = [torch.optim.AdamW(own, fused=job.cell.tuned or None) for *_, own in self.parts]
         self.averages = [parameter.detach().clone() for parameter in self.parameters if self.cell.average]
         self.move_averages = get_ema_multi_avg_fn(self.cell.average or 0)
         self.autocast = partial(torch.autocast, job.device, torch.bfloat16) if self.cell.bf16 else nullcontext

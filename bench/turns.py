@@ -68,26 +68,22 @@ class Runner:
     """Runs one contender on one cell. `go_on` returns when its next turn begins, with False if there is none."""
 
     def __init__(self, cell: Cell, folder: Path, device: str, go_on: Callable[[], bool], clock: Any) -> None:
-        self.outcome, self.job = Outcome(), Job(cell, folder, device, self._tick)
-        self._cell, self._go_on, self._clock = cell, go_on, clock
-        small, padded = cell.workload.endswith("small"), self.job.workload.collate
-        # A turn holds whole rounds of logging, saving or lengths.
-        self._period = cell.save or cell.epoch or (self.job.count if padded else 50 if small else 1)
-        self._next = max(3, self._period + 1)
-        if cell.scores:
-            self._next = self._period = 1
+        self.outcome, self._cell, self._go_on, self._clock = Outcome(), cell, go_on, clock
+        self.job = job = Job(cell, folder, device, self._started, self._tick)
+        # A turn holds whole rounds of saving, of logging or of the batches' lengths. So does the warm-up.
+        own = job.count if job.workload.collate else 50 if cell.workload.endswith("small") else 1
+        self._period = 1 if cell.scores else cell.save or cell.epoch or own
+        self._next = 1 if cell.scores else max(3, self._period + 1)
         self._ticks = self._counted = 0
-        self._began = 0.0
-        self.job.started = self._started
+        self._began, self._more = 0.0, True
 
     def run(self, contender: Callable[[Job], None]) -> Outcome:
-        self._more = True
-        while self._more:  # only a resume comes round again
+        while True:
             with suppress(Interrupted):
                 contender(self.job)
-            if self._more:
-                gc.collect()  # or each would count the memory of the one before
-        return self.outcome
+            if not self._more:
+                return self.outcome
+            gc.collect()  # or each resume would count the memory of the one before
 
     def _started(self) -> None:
         if not self._ticks:
@@ -95,22 +91,24 @@ class Runner:
         self._began = self._clock()
 
     def _tick(self) -> None:
+        """A turn of a resume is from the model's making to the end of its first step."""
         self._ticks += 1
         if self._ticks < self._next:
             return
         self.job.wait()
         seconds, resumes = self._clock() - self._began, self._cell.call == "resume"
         self._next += 1 if resumes else self._period
-        if self._counted and seconds < TURN_SECONDS and not resumes:
-            return
+        if resumes or not self._counted or seconds > TURN_SECONDS:
+            self._end_turn(seconds, resumes)
+
+    def _end_turn(self, seconds: float, resumes: bool) -> None:
         if self._counted:
             steps = (self._ticks - self._counted) * (self.job.count if self._cell.scores else 1)
             self.outcome.turns.append(seconds / steps)
         if resumes or not self._counted:
             self.outcome.loss = self.job.loss_now()
         self._counted, self._more = self._ticks, self._go_on()
-        if not self._more:
-            self._take_stock()
+        self._take_stock()
         if resumes or not self._more:
             raise Interrupted
         self._began = self._clock()
@@ -157,8 +155,8 @@ def not_compiled(run: Path) -> str:
     return "; ".join(f"ran eagerly: {plan['why']}" for plan in plans if not plan["compile_from"])
 
 
-class Stable:
-    """A process for each contender."""
+class Track:
+    """Holds a process for each contender."""
 
     def __init__(self, names: list[str], device: str, cpu_time: bool) -> None:
         self.device, self._lines = device, {}
