@@ -48,7 +48,7 @@ run = treadle.fit(
     loss,
     DataLoader(exchanges[:80], batch_size=4, shuffle=True, collate_fn=padded),
     valid=DataLoader(exchanges[80:], batch_size=4, collate_fn=padded),
-    optimizer=torch.optim.AdamW(last_block.parameters(), lr=1e-3),
+    optimizer=torch.optim.AdamW(last_block.parameters(), lr=5e-4),
     accumulate=2,
     clip=1.0,
     epochs=1,
