@@ -5,12 +5,15 @@ from functools import partial
 import pytest
 import torch
 import torch._inductor.config
+import torch.nn.functional as F
 from harness import assert_identical, interrupted, loss, net, table, train
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 import treadle
-from treadle.engine import private
+from treadle.engine import compiler, loops
 
 
 def plan_of(result):
@@ -25,7 +28,7 @@ def graphs(monkeypatch):
     def interpret(graph, *_):
         return lambda *inputs: calls.append(graph) or graph(*inputs)
 
-    monkeypatch.setattr(private, "generate_code", interpret)
+    monkeypatch.setattr(compiler, "generate_code", interpret)
     return calls
 
 
@@ -69,7 +72,7 @@ def test_a_wrong_graph_is_caught_and_leaves_no_trace(monkeypatch, wrong):
 
         return run
 
-    monkeypatch.setattr(private, "generate_code", miscompile)
+    monkeypatch.setattr(compiler, "generate_code", miscompile)
     result = train("run", compile=True)
     assert_identical(result, train(False, compile=False))
     assert plan_of(result)["compile_from"] is None
@@ -161,6 +164,108 @@ def test_auto_compiles_long_runs_and_waits_in_endless_ones():
     ]
     assert starts[:3] == [None, None, 2]
     assert starts[3] > 5000
+
+
+def ragged(lengths):
+    generator = torch.Generator().manual_seed(0)
+    return [
+        (torch.randn(8, 2 * length, 4, generator=generator)[:, ::2], torch.randint(3, (8,), generator=generator))
+        for length in lengths
+    ]
+
+
+def pooled(model, batch):
+    x, y = batch
+    return F.cross_entropy(model(x).mean(1) if x.shape[1] < 9 else model(x).amax(1), y)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_one_graph_serves_batches_of_many_lengths(graphs, accumulate):
+    lengths = [3, 5, 4, 7, 1, 2, 12, 6]
+    keywords = {"loss": pooled, "epochs": 1, "batch_size": None, "accumulate": accumulate}
+    compiled, eager = (train(False, ragged(lengths), model=net(), compile=each, **keywords) for each in (True, False))
+    assert_close(compiled[0].state_dict(), eager[0].state_dict())
+    # Not the first step's, nor a length of 1, nor one at which the loss takes another branch.
+    assert (len(graphs), len(set(graphs))) == (len(lengths) - accumulate - 2, 1)
+
+
+def test_which_lengths_a_graph_serves_does_not_depend_on_where_the_run_resumed(monkeypatch):
+    def marked(graph, *_):
+        return lambda *inputs: [each * 1.001 for each in graph(*inputs)]
+
+    def go(run, hook=()):
+        data = ragged([3, 5, 12, 4, 10, 6])
+        return train(run, data, model=net(), loss=pooled, epochs=1, batch_size=None, log=1, compile=True, hooks=hook)
+
+    monkeypatch.setattr(compiler, "generate_code", marked)
+    monkeypatch.setattr("treadle.engine.checking.STEP_TOLERANCE", 0.1)
+    straight = go("straight")
+    assert plan_of(straight)["compile_from"] == 2
+    assert_identical(straight, interrupted(partial(go, "stopped"), [2, 4]))
+
+
+def test_a_short_last_batch_is_not_worth_a_graph(graphs):
+    train(False, table(50), model=net(), epochs=2, compile=True)
+    assert (len(graphs), len(set(graphs))) == (14 - 1 - 2, 1)
+
+
+class Medley(nn.Module):
+    """Has one of each kind of layer that a small graph makes into loops."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__()
+        self.words, self.gru = nn.Embedding(5, 4), nn.GRU(4, 4, batch_first=True)
+        self.picture, self.head = nn.Conv2d(1, 2, 3, padding=1), nn.Linear(16, 3)
+
+    def forward(self, x):
+        states = self.gru(self.words((x[:, :2] > 0).long()))[0]
+        picture = F.interpolate(F.max_pool2d(self.picture(states[:, None]), 2), scale_factor=2.0)
+        return self.head(picture.flatten(1))
+
+
+def test_a_small_graph_trains_as_eager_does_and_never_writes_over_what_it_gave_out():
+    def go(compile):
+        model, seen = Medley(), []
+
+        def keep(step):
+            seen.append([*step.values.values(), *(parameter.grad for parameter in model.parameters())])
+
+        keywords = {"make_optimizer": partial(torch.optim.SGD, lr=0.1), "steps": 6, "hooks": keep, "compile": compile}
+        return plan_of(train(False, table(48), model=model, **keywords)), seen
+
+    plan, seen = go(True)
+    assert plan["compile_from"] == 2, plan["why"]
+    assert_close(seen, go(False)[1])
+
+
+def test_a_long_recurrence_is_not_unrolled(graphs):
+    def last_state(model, batch):
+        return model(batch)[1].sum()
+
+    result = train(
+        False, torch.ones(8, 65, 1), model=nn.GRU(1, 1, batch_first=True), loss=last_state, steps=2, compile=True
+    )
+    assert "GRU" in plan_of(result)["why"] and not graphs
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.data())
+def test_convolutions_as_loops_are_torchs_or_left_to_torch(data):
+    def draw(least, most, count=2):
+        return [data.draw(st.integers(least, most)) for _ in range(count)]
+
+    rows, inputs, outputs = draw(1, 3, 3)
+    x, weight = torch.randn(rows, inputs, *draw(3, 6)), torch.randn(outputs, inputs, *draw(1, 3))
+    how = ([data.draw(st.sampled_from([1, 1, 1, 2]))] * 2, draw(0, 1), [1, 1], False, [0, 0], 1)
+    forward = (x, weight, torch.randn(outputs), *how)
+    expected = torch.ops.aten.convolution(*forward)
+    backward = (torch.randn_like(expected), x, weight, [outputs], *how, [True] * 3)
+    if how[0] == [1, 1] and all(padding < size for padding, size in zip(how[1], weight.shape[2:], strict=True)):
+        assert_close(loops.convolution(*forward), expected)
+        assert_close(loops.convolution_backward(*backward), torch.ops.aten.convolution_backward(*backward))
+    else:
+        assert loops.convolution(*forward) is loops.convolution_backward(*backward) is NotImplemented
 
 
 def test_a_run_that_is_stopped_at_every_step_stays_compiled(graphs):

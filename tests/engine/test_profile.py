@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import treadle
 from treadle.data.sources import as_source
-from treadle.engine import private, profile, status, waiting
+from treadle.engine import compiler, private, profile, status, waiting
 from treadle.engine.saver import Saver
 from treadle.engine.step import Step
 
@@ -126,7 +126,7 @@ def test_a_graph_is_one_part_and_compiling_is_counted_apart(spend, monkeypatch, 
     def interpret(graph, *_):
         return spend(5, lambda *inputs: spend(0.004, graph(*inputs)))
 
-    monkeypatch.setattr(private, "generate_code", interpret)
+    monkeypatch.setattr(compiler, "generate_code", interpret)
     go = partial(train, data=table(48), compile=True, steps=9, accumulate=accumulate)
     profiled = go("run", profile=True)
     # The first call of the graph is part of compiling.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -156,6 +157,40 @@ def test_steps_by_hand_are_clipped_once(style):
             optimizer.step()
     assert_close(model.state_dict(), expected.state_dict())
     assert not optimizer._optimizer_step_pre_hooks
+
+
+@pytest.mark.parametrize("oddity", ["none", "transposed", "missing", "frozen"])
+def test_a_step_by_hand_is_torchs_whatever_its_gradients(oddity):
+    def one_step(model, optimizer, batch, number):
+        optimizer.zero_grad()
+        loss(model, batch)["loss"].backward()
+        if oddity == "transposed":
+            model[0].weight.grad = model[0].weight.grad.T.contiguous().T
+        elif oddity == "missing" and number % 2:
+            model[0].bias.grad = None
+        elif oddity == "frozen":
+            model[0].bias.requires_grad_(False).grad = torch.ones(8)
+        optimizer.step()
+
+    expected, model = net(), net()
+    plain, optimizer = (OPTIMIZERS["adamw"](each.parameters()) for each in (expected, model))
+    with treadle.Loop(
+        table(), state={"m": model, "o": optimizer}, batch_size=8, steps=6, run=False, device="cpu"
+    ) as loop:
+        for step in loop:
+            one_step(model, optimizer, step.batch, step.number)
+            one_step(expected, plain, step.batch, step.number)
+    assert_close(model.state_dict(), expected.state_dict())
+    assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
+    assert "step" not in vars(optimizer) and all(own["step"]._base is None for own in optimizer.state.values())
+
+
+@pytest.mark.parametrize(("value", "diverges"), [(3e38, False), (math.inf, True), (math.nan, True)])
+def test_a_large_gradient_is_checked_by_its_elements_and_not_by_their_sum(value, diverges):
+    model = nn.Linear(4, 4096)
+    model.weight.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor([7]), value))
+    with pytest.raises(treadle.Diverged, match="gradient") if diverges else nullcontext():
+        assert train(False, model=model, make_optimizer=partial(SGD, lr=0.0), steps=2)[2].step == 2
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")

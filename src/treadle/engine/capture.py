@@ -2,16 +2,15 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from hashlib import blake2b
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treadle.data.workers import shielded
-from treadle.engine import private
+from treadle.engine import compiler, private
 from treadle.engine.checking import Mismatch, run_checked, step_checked, undone_on_error
 from treadle.engine.gradients import clip_factor, objective_of
 from treadle.engine.optimizers import Group, traced_step
@@ -23,50 +22,47 @@ from treadle.trees import on_tensors, tensors_in
 
 MOST_GRAPHS = 4
 MOST_MISSES = 8
+LONGEST_UNROLLED, MOST_ROWS_UNROLLED, LARGEST_UNROLLED = 64, 256, 32768
+
+Numbers = list[tuple[float, ...]]
+Outcome = tuple[Values, Tensor, Any, list[Any], Any]
+"""The values, the loss and its count as `objective_of` gives them, the gradients, and their norm."""
 
 
 class Work(NamedTuple):
-    """Everything that the graph reads beside the loss and the batch."""
+    """What the graph is to do with the loss."""
 
     device: str
     half: torch.dtype | None
     parameters: list[Tensor]
     joined: bool = False
-    samples: int | None = None
-    scale: Tensor | None = None
     groups: list[Group] | None = None
     """If given, the graph also clips and steps."""
-    numbers: Tensor | None = None
     clip: float | None = None
 
 
-Outcome = tuple[Values, Tensor, Any, list[Any], Any]
-"""The values, the loss (its total, if joined), its count, the gradients, and their norm if the graph stepped."""
-
-
-def _update(loss: Callable[[Any], Any], batch: Any, work: Work) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        return None  # no graph's guards held
+def _update(loss: Callable[[Any], Any], batch: Any, work: Work, numbers: Tensor) -> Outcome:
+    """`numbers` holds each group's settings. Without groups, it holds the weights of a total and of a mean."""
     with torch.autocast(work.device, work.half, enabled=work.half is not None):
         values = as_values(loss(batch))
-    objective, count = objective_of(values, work.joined, work.samples)
+    objective, count = objective_of(values, work.joined)
     values = {name: _copied(value) for name, value in values.items()}
-    scaled = objective if work.scale is None else objective * work.scale
+    scaled = objective if work.groups else objective * numbers[0, int(count is None)].to(objective.dtype)
     found = torch.autograd.grad(scaled, work.parameters, allow_unused=True)
     with torch.no_grad():
         gradients = [
             g if g is None else torch.empty_like(p).copy_(g) for p, g in zip(work.parameters, found, strict=True)
         ]
         if work.groups is None:
-            return values, objective.detach().clone(), _copied(count), gradients, None
+            return values, _copied(objective), _copied(count), gradients, None
         norm = sum(g.square().sum() for g in gradients if g is not None).sqrt()  # type: ignore[union-attr]
         if work.clip is not None:
             gradients = [g if g is None else g * clip_factor(norm, work.clip) for g in gradients]
         good, first = (norm + objective).isfinite(), 0
         for index, group in enumerate(work.groups):
-            traced_step(group, gradients[first : first + len(group.parameters)], work.numbers[index], good)  # type: ignore[index]
+            traced_step(group, gradients[first : first + len(group.parameters)], numbers[index], good)
             first += len(group.parameters)
-        return values, objective.detach().clone(), 1, gradients, norm
+        return values, _copied(objective), None, gradients, norm
 
 
 def _copied(value: Any) -> Any:
@@ -80,107 +76,143 @@ def _copied(value: Any) -> Any:
     return Carry(on_tensors(_copied, value.value)) if isinstance(value, Carry) else value
 
 
-def shape_of(batch: Any) -> list[Any]:
-    if type(batch) in (tuple, list) and {*map(type, batch)} == {Tensor}:
-        return [tensor.shape for tensor in batch]
-    return [tensor.shape for tensor in tensors_in(batch)]
+class _Traced(BaseException):
+    """Ends the call that has made a graph, before that graph runs."""
 
 
 class Capture:
     def __init__(self, plan: Plan, device: torch.device, deterministic: bool, compiling: Callable[[], Any]) -> None:
         """`compiling` gives a context that is entered for each compile."""
         self._plan, self._device, self._deterministic, self._compiling = plan, device, deterministic, compiling
-        # Graphs are cached on the code object, so each update has one of its own.
-        self._function = FunctionType(_update.__code__.replace(), _update.__globals__)
-        self._shape = [torch.Size(shape) for shape in plan.shape]
-        self._used = False
-        self._numbers: Any = None
-        self._table: Tensor | None = None
-        self._work: Work | None = None  # set while a graph makes its first call
-        self._undo = ExitStack()
+        self._graphs = compiler.Graphs(_update)
+        self._unchecked: set[str] = set()
+        self._tables: dict[bool, tuple[Numbers, Tensor]] = {}
+        self._new_process = True
+        self._enter: Callable[..., Any] | None = None  # stands between a graph's guards and its code, while it is new
 
-    def covers(self, step: int, batch: Any, parameters: list[Tensor]) -> bool:
-        start = self._plan.compile_from
-        return (
-            start is not None
-            and step >= start
-            and shape_of(batch) == self._shape
-            and not private.has_gradient_hooks(parameters)
-        )
-
-    def table(self, numbers: list[tuple[float, ...]]) -> Tensor:
-        """The optimizer's settings as a tensor. As Python numbers, each new rate would be a new graph."""
-        if numbers != self._numbers or isinstance(numbers[0][0], Tensor):
-            self._numbers = numbers
-            if self._table is None or len(self._table) != len(numbers):
-                self._table = torch.zeros(len(numbers), len(numbers[0]), dtype=torch.float64, device=self._device)
-            if self._table.is_cpu:
-                self._table.numpy()[:] = [[*map(float, row)] for row in numbers]
-            else:
-                self._table.copy_(torch.tensor(numbers, dtype=torch.float64), non_blocking=True)
-        assert self._table is not None
-        return self._table
-
-    def __call__(self, loss: Callable[[Any], Any], batch: Any, work: Work) -> Outcome | None:
+    def __call__(
+        self, step: int, loss: Callable[[Any], Any], batch: Any, work: Work, numbers: Numbers
+    ) -> Outcome | None:
         """None if the update must run eagerly. Nothing has changed then."""
+        plan = self._plan
+        if plan.compile_from is None or step < plan.compile_from or private.has_gradient_hooks(work.parameters):
+            return None
         if on_gpu := work.device == "cuda":
             torch.compiler.cudagraph_mark_step_begin()
-        result = private.call_if_compiled(self._function, (loss, batch, work))
-        # A new process always misses once, which says nothing of the loss unless it was missing step after step.
-        counts = self._used or not self._plan.graphs or self._plan.misses > 1
-        self._plan.misses = self._plan.misses + counts if result is None else 0
-        if result is None:
-            with self._compiling():
-                result = self._compile(loss, batch, work)
-            if result is None:
-                return None
-        return _owned(result) if on_gpu else result
+        if plan.varying:
+            batch = on_tensors(Tensor.contiguous, batch)
+        given = {"loss": loss, "batch": batch, "work": work, "numbers": self._table(numbers, not work.groups)}
+        if not self._unchecked and (graph := self._graphs.find(given)):
+            plan.misses = 0
+            outcome = graph(**given)
+        else:
+            outcome = self._missed(step, given, numbers)
+        return _owned(outcome) if on_gpu and outcome else outcome
 
-    def _compile(self, loss: Callable[[Any], Any], batch: Any, work: Work) -> Any:
-        self._used, self._work = True, work
-        for tensor in tensors_in([work.parameters, work.groups, work.numbers]) if work.device == "cuda" else ():
-            private.keep_address(tensor)
-        function = torch.compile(self._function, backend=self._generate, fullgraph=True, dynamic=False)
-        try:
-            if self._plan.misses > MOST_MISSES:
-                raise Mismatch("the loss reads or changes a Python value that differs at each step")
-            # A stop signal must not reach the C++ compiler.
-            with ExitStack() as self._undo, private.tracing(), shielded():
-                with step_checked(work.groups or [], self._numbers or []) as gradients:
-                    result = function(loss, batch, work)
-                    if work.groups and (result[1] + result[4]).isfinite():
-                        gradients += result[3]
-                return result
-        except Exception as error:  # if the loss itself is at fault, the eager call raises it with a plain traceback
-            self._plan.compile_from, self._plan.why = None, _reason(getattr(error, "inner_exception", error))
+    def _table(self, numbers: Numbers, kind: bool) -> Tensor:
+        """As Python numbers, each new rate would be a new graph."""
+        old, table = self._tables.get(kind, ((), None))
+        if table is None or len(old) != len(numbers):
+            table = torch.zeros(len(numbers), len(numbers[0]), dtype=torch.float64, device=self._device)
+        elif numbers == old and type(numbers[0][0]) is not Tensor:
+            return table
+        self._tables[kind] = numbers, table
+        if table.is_cpu:
+            table.numpy()[:] = [[*map(float, row)] for row in numbers]
+        else:
+            table.copy_(torch.tensor(numbers, dtype=torch.float64), non_blocking=True)
+        return table
+
+    def _missed(self, step: int, given: dict[str, Any], numbers: Numbers) -> Outcome | None:
+        plan = self._plan
+        if not plan.covers(given["batch"]):
+            if not plan.widen(step, given["batch"]):
+                return None
+            self.close()
+            given["batch"] = on_tensors(Tensor.contiguous, given["batch"])
+        # A graph's code and limits follow the sizes that it was traced with, so every process traces the same ones.
+        example = given | {"batch": _example(given["batch"], plan)} if plan.varying else given
+        known = self._graphs.find(example)
+        if known and not self._graphs.find(given):
             return None
-        finally:
-            self._work = None
+        with self._compiling(), shielded():  # a stop signal must not reach the C++ compiler
+            try:
+                if not known:
+                    self._compile(example)
+                return self._first_call(given, numbers)
+            except Exception as error:  # if the loss is at fault, the eager call raises it with a plain traceback
+                plan.compile_from, plan.why = None, _reason(getattr(error, "inner_exception", error))
+                return None
+            finally:
+                self._enter = None
+
+    def _compile(self, example: dict[str, Any]) -> None:
+        plan, work = self._plan, example["work"]
+        # A new process always misses once, which says nothing of the loss unless it was missing step after step.
+        plan.misses += not self._new_process or not plan.graphs or plan.misses > 1
+        if plan.misses > MOST_MISSES:
+            raise Mismatch("the loss reads or changes a Python value that differs at each step")
+        for tensor in tensors_in([work.parameters, work.groups, example["numbers"]]) if work.device == "cuda" else ():
+            compiler.keep_address(tensor)
+
+        def stop(*_: Any) -> None:
+            raise _Traced
+
+        self._new_process, self._enter = False, stop
+        with suppress(_Traced):
+            self._graphs.add(example, self._generate, _unrolls(plan.shape, work))
 
     def _generate(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
         kinds = [(each.shape, each.stride(), each.dtype) for each in tensors_in(inputs) if each.layout == torch.strided]
         mark = blake2b(f"{graph.code}{kinds}".encode(), digest_size=6).hexdigest()
-        if mark not in self._plan.graphs and len(self._plan.graphs) >= MOST_GRAPHS:
-            raise Mismatch("the loss reads a Python value that keeps changing; keep that value in a tensor")
+        if mark not in self._plan.graphs:
+            if len(self._plan.graphs) + len(self._unchecked) >= MOST_GRAPHS:
+                raise Mismatch("the loss reads a Python value that keeps changing; keep that value in a tensor")
+            self._unchecked.add(mark)
         eager = copy.deepcopy(graph)
-        compiled = private.Shortcut(private.generate_code(graph, inputs, self._device, self._deterministic))
+        compiled = compiler.generate_code(graph, inputs, self._device, self._deterministic)
+        return lambda *tensors: self._enter(mark, compiled, eager, tensors) if self._enter else compiled(*tensors)
 
-        def run(*arguments: Any) -> Any:
-            if self._work is None:
-                return compiled(*arguments)
-            self._undo.enter_context(undone_on_error(tensors_in(arguments)))
-            if mark in self._plan.graphs:
-                return compiled(*arguments)
-            stepped = set(map(id, tensors_in(self._work.groups)))
-            outputs = run_checked(compiled, eager, arguments, stepped, self._work.half is not None)
+    def _first_call(self, given: dict[str, Any], numbers: Numbers) -> Outcome | None:
+        """It is checked, and undone if anything fails."""
+        graph, work = self._graphs.find(given), given["work"]
+        if graph is None:
+            return None
+
+        def enter(mark: str, compiled: Callable[..., Any], eager: Callable[..., Any], tensors: Any) -> Any:
+            undo.enter_context(undone_on_error(tensors_in(tensors)))
+            if mark not in self._unchecked:
+                return compiled(*tensors)
+            outputs = run_checked(
+                compiled, eager, tensors, set(map(id, tensors_in(work.groups))), work.half is not None
+            )
+            self._unchecked.remove(mark)
             self._plan.graphs.append(mark)
             return outputs
 
-        return run
+        self._enter = enter
+        with ExitStack() as undo, step_checked(work.groups or [], numbers) as gradients:
+            outcome: Outcome = graph(**given)
+            if work.groups and (outcome[1] + outcome[4]).isfinite():
+                gradients += outcome[3]
+        return outcome
 
     def close(self) -> None:
-        if self._used:
-            private.forget_compiled(self._function)
+        self._graphs.clear()
+        self._unchecked.clear()
+
+
+def _unrolls(shapes: list[list[int]], work: Work) -> bool:
+    """Torch traces a recurrent layer step by step, which pays only if it is small and no axis can be a long time."""
+    rows, others = ([size for shape in shapes for size in shape[axes]] for axes in (slice(1), slice(1, None)))
+    short = max(rows, default=0) <= MOST_ROWS_UNROLLED and max(others, default=0) <= LONGEST_UNROLLED
+    return short and work.device == "cpu" and all(each.numel() <= LARGEST_UNROLLED for each in work.parameters)
+
+
+def _example(batch: Any, plan: Plan) -> Any:
+    """A blank batch of the plan's shape."""
+    shapes = zip(plan.shape, plan.varying, strict=True)
+    return on_tensors(lambda tensor: compiler.blank_like(tensor, *next(shapes)), batch)
 
 
 def _reason(error: BaseException) -> str:

@@ -50,16 +50,18 @@ def step_checked(groups: list[Group], numbers: list[tuple[float, ...]]) -> Itera
     Eager gradients would not do: Adam turns a gradient that is only rounding noise into a step of full size.
     """
     gradients: list[Any] = []
+    groups = [group._replace(steps=[]) for group in groups]
     copies = on_tensors(lambda tensor: tensor.detach().clone(), groups)
     before = [tensor.clone() for tensor in tensors_in(copies)]
     yield gradients
     if not gradients:
         return
     remaining = iter(gradients)
-    for (rule, parameters, columns), own in zip(copies, numbers, strict=True):
+    for (rule, parameters, columns, _, counts), own in zip(copies, numbers, strict=True):
         for index, parameter in enumerate(parameters):
             if (gradient := next(remaining)) is not None:
-                alone = Group(rule, [parameter], [[column[index]] for column in columns])
+                steps = [count[index] for count in counts]
+                alone = Group(rule, [parameter], [[column[index]] for column in columns], steps, steps)
                 fused_step(alone, [gradient.clone()], own, parameter.new_ones((), dtype=torch.float32), None)
     for got, want, old in zip(tensors_in(groups), tensors_in(copies), before, strict=True):
         if not _size(got - want) <= STEP_TOLERANCE * _size(want - old) + 4 * torch.finfo(want.dtype).eps * _size(want):

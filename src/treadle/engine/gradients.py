@@ -10,22 +10,18 @@ from torch import Tensor
 
 from treadle.engine import private
 from treadle.errors import Diverged, UsageError
-from treadle.metrics.values import Values, loss_parts, need_samples
+from treadle.metrics.values import Values, loss_parts
 from treadle.runs.weights import is_sharded
 
 IGNORED_LABEL = -100
+LARGE = 8192  # from here on a sum, which only reads, is the quicker check
 is_sparse = attrgetter("is_sparse")
 
 
-def objective_of(values: Values, joined: bool, samples: int | None) -> tuple[Tensor, Any]:
-    """A lone batch's mean loss. For one that is joined with others, its total and its count."""
+def objective_of(values: Values, joined: bool) -> tuple[Tensor, Any]:
+    """The loss as a total and its count where batches are joined. Else, or if it is one already, a mean and None."""
     total, count = loss_parts(values)
-    if not joined:
-        return (total if count is None else total / nonzero(count)), 1
-    if count is None:
-        count = need_samples(samples, "loss")
-        total = total * count
-    return (total * 0, 0) if samples == 0 else (total, count)
+    return (total, count) if joined or count is None else (total / nonzero(count), None)
 
 
 def nonzero(count: Any) -> Any:
@@ -89,9 +85,9 @@ class Guard:
             return
         if loss is not None and not math.isfinite(value := loss.item()):
             raise Diverged(f"the loss is {value} at step {step}", step)
-        if gradients:
-            private.flag_non_finite(gradients, self._found, self.one)
-        if self._found.item() if gradients else norm is not None and not math.isfinite(norm.item()):
+        if suspects := [each for each in gradients if each.numel() < LARGE or not math.isfinite(each.sum().item())]:
+            private.flag_non_finite(suspects, self._found, self.one)
+        if self._found.item() if suspects else norm is not None and not math.isfinite(norm.item()):
             raise Diverged(f"a gradient is not finite at step {step}", step)
 
     def end_step(self) -> None:

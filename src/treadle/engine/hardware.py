@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from treadle.runs.provenance import processor
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # of mallopt
+_keepers: list[None] = []  # one for each open `heap_kept`
 
 
 def pick_device(wanted: str | torch.device | None) -> torch.device:
@@ -63,34 +65,56 @@ def current(device: torch.device) -> AbstractContextManager[Any]:
 @contextmanager
 def configured(device: torch.device, deterministic: bool, threads: int) -> Iterator[None]:
     cudnn, memory = torch.backends.cudnn, torch.utils.deterministic
-    mode = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     before = cudnn.benchmark, cudnn.deterministic, memory.fill_uninitialized_memory, torch.get_num_threads()  # type: ignore[attr-defined]
     try:
         if deterministic:
-            private.set_deterministic(True, warn_only=not mode[0] or mode[1])
             memory.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         cudnn.benchmark, cudnn.deterministic = not deterministic, deterministic
         if threads != before[3]:
             torch.set_num_threads(threads)
-        with torch.enable_grad(), _heap_kept():
+        with determinism(True) if deterministic else nullcontext(), torch.enable_grad(), heap_kept():
             yield
     finally:
-        private.set_deterministic(mode[0], warn_only=mode[1])
         cudnn.benchmark, cudnn.deterministic, memory.fill_uninitialized_memory, _ = before  # type: ignore[attr-defined]
         if torch.get_num_threads() != before[3]:
             torch.set_num_threads(before[3])
 
 
 @contextmanager
-def _heap_kept() -> Iterator[None]:
+def determinism(wanted: bool) -> Iterator[None]:
+    """An operator with no deterministic form is a warning, unless the user has made it an error."""
+    mode, warn_only = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    private.set_deterministic(wanted, warn_only=not mode or warn_only)
+    try:
+        yield
+    finally:
+        private.set_deterministic(mode, warn_only=warn_only)
+
+
+@contextmanager
+def heap_kept() -> Iterator[None]:
     """glibc would hand each step's activations back to the system, and fault them in again page by page."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+    if not _tunes_glibc():
         yield
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(MMAP_THRESHOLD, 32 << 20)
     mallopt(TRIM_THRESHOLD, 1 << 30)
+    _keepers.append(None)
     try:
         yield
     finally:
-        mallopt(TRIM_THRESHOLD, 64 << 20)  # the old values cannot be read; glibc's own rise to these two
+        _keepers.pop()
+        if not _keepers:
+            mallopt(TRIM_THRESHOLD, 64 << 20)  # the old values cannot be read; glibc's own rise to these two
+
+
+@cache
+def _tunes_glibc() -> bool:
+    """Not if the user has. Their variables are read once, as glibc reads them."""
+    return platform.libc_ver()[0] == "glibc" and not any(
+        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
+    )

@@ -14,7 +14,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from treadle.engine import private
 
-ADAM_STATE = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+ADAM_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 SGD_STATE = ("momentum_buffer",)
 _ADAM_FLAGS = itemgetter("amsgrad", "decoupled_weight_decay", "maximize")
 _SGD_FLAGS = itemgetter("nesterov", "maximize")
@@ -35,6 +35,10 @@ class Group(NamedTuple):
     parameters: list[Tensor]
     columns: list[list[Tensor]]
     """For each kind of state, every parameter's."""
+    steps: list[Tensor]
+    """Adam's count for each parameter."""
+    counts: list[Tensor]
+    """The same memory in as few tensors as may be. For all trainable parameters, that is one."""
 
 
 def is_plain(parameter: Tensor) -> bool:
@@ -48,7 +52,7 @@ class Fused:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._known = type(optimizer) in (SGD, Adam, AdamW)
+        self.known = type(optimizer) in (SGD, Adam, AdamW) and not optimizer.defaults["differentiable"]
         self._adam = type(optimizer) is not SGD
         self._seen: list[Any] = [None]
         self.every: list[Tensor] = []
@@ -58,41 +62,57 @@ class Fused:
         self.all_float32 = False
 
     def refresh(self) -> None:
-        optimizer, every = self.optimizer, []
+        seen = self._look()
+        if len(seen) != len(self._seen) or not all(map(is_, seen, self._seen)):
+            self.every = [parameter for settings in self.optimizer.param_groups for parameter in settings["params"]]
+            self.trainable = list(filter(_REQUIRES_GRAD, self.every))
+            self.all_float32 = all(is_plain(p) and p.dtype is torch.float32 for p in self.trainable)
+            groups = self.groups_of(_REQUIRES_GRAD)
+            self.groups = groups and list(map(self._packed, groups))
+            self._seen = self._look()
+
+    def _look(self) -> list[Any]:
+        optimizer = self.optimizer
         seen: list[Any] = []
         for settings in optimizer.param_groups:
-            every += settings["params"]
-            if self._known:
+            seen += (parameters := settings["params"])
+            seen += map(_REQUIRES_GRAD, parameters)
+            seen += map(type, parameters)  # a lazy parameter changes its class
+            if self.known:
                 seen += _ADAM_FLAGS(settings) if self._adam else (*_SGD_FLAGS(settings), not settings["momentum"])
-        if self._known:
+        if self.known:
             seen += chain.from_iterable(map(dict.values, optimizer.state.values()))
             seen.append(private.step_is_watched(optimizer))
-        seen += every
-        seen += map(_REQUIRES_GRAD, every)
-        seen += map(type, every)  # a lazy parameter changes its class
-        if len(seen) != len(self._seen) or not all(map(is_, seen, self._seen)):
-            self._seen, self.every, self.trainable = seen, every, list(filter(_REQUIRES_GRAD, every))
-            self.groups = self.groups_of(_REQUIRES_GRAD)
-            self.all_float32 = all(is_plain(p) and p.dtype is torch.float32 for p in self.trainable)
+        return seen
 
     def groups_of(self, chosen: Callable[[Tensor], bool]) -> list[Group] | None:
         """None until these parameters have their state, which the optimizer's own first step makes."""
-        if not self._known or private.step_is_watched(self.optimizer):
+        if not self.known or private.step_is_watched(self.optimizer):
             return None
         groups = []
         for settings in self.optimizer.param_groups:
             parameters = list(filter(chosen, settings["params"]))
-            keys = ADAM_STATE[: 3 + settings["amsgrad"]] if self._adam else SGD_STATE[: bool(settings["momentum"])]
-            columns = [[self.optimizer.state.get(p, {}).get(key) for p in parameters] for key in keys]
+            states = [self.optimizer.state.get(parameter, {}) for parameter in parameters]
+            keys = ADAM_STATE[: 2 + settings["amsgrad"]] if self._adam else SGD_STATE[: bool(settings["momentum"])]
+            columns = [[state.get(key) for state in states] for key in keys]
             alike = len({(p.dtype, p.device) for p in parameters}) <= 1 and all(map(is_plain, parameters))
             if not alike or any(tensor is None for column in columns for tensor in column):
                 return None
-            for key, column in zip(keys, columns, strict=True):
-                for parameter, tensor in zip(parameters, column, strict=True):
-                    _fit(tensor, parameter, is_count=key == "step")
+            for parameter, state in zip(parameters, states, strict=True):
+                _fit(state, keys, parameter)
+            steps = [state["step"] for state in states if self._adam]
             flags = [bool(settings.get(flag)) for flag in ("decoupled_weight_decay", "nesterov", "maximize")]
-            groups.append(Group(Rule(self._adam, *flags), parameters, columns))
+            groups.append(Group(Rule(self._adam, *flags), parameters, columns, steps, steps))
         return groups
+
+    def _packed(self, group: Group) -> Group:
+        """With its counts as views of one tensor, which one operation moves on."""
+        if not group.steps:
+            return group
+        counts = torch.stack(group.steps)
+        for parameter, view in zip(group.parameters, steps := list(counts.unbind()), strict=True):
+            self.optimizer.state[parameter]["step"] = view
+        return group._replace(steps=steps, counts=[counts])
 
     def numbers(self) -> list[tuple[float, ...]]:
         """Each group's rate, weight decay, and betas and epsilon or momentum and dampening."""
@@ -101,34 +121,35 @@ class Fused:
         return [(g["lr"], g["weight_decay"], g["momentum"], g["dampening"], 0) for g in self.optimizer.param_groups]
 
     def restore(self) -> None:
-        """Stock Adam keeps its step counts on the CPU."""
-        for settings in self.optimizer.param_groups if self._known else ():
-            for parameter in () if settings.get("fused") or settings.get("capturable") else settings["params"]:
-                if "step" in (own := self.optimizer.state.get(parameter, ())) and not own["step"].is_cpu:
-                    own["step"] = own["step"].cpu()
+        """Each count is a tensor of its own again. Stock Adam keeps it on the CPU."""
+        for settings in self.optimizer.param_groups if self.known else ():
+            stays = settings.get("fused") or settings.get("capturable")
+            for parameter in settings["params"]:
+                if isinstance(count := self.optimizer.state.get(parameter, {}).get("step"), Tensor):
+                    self.optimizer.state[parameter]["step"] = count.to(count.device if stays else "cpu", copy=True)
 
 
-def _fit(tensor: Tensor, parameter: Tensor, is_count: bool) -> None:
+def _fit(state: dict[str, Tensor], keys: tuple[str, ...], parameter: Tensor) -> None:
     """The kernels walk memory in order, so a tensor laid out unlike its parameter would be updated wrongly."""
-    if is_count:
-        if tensor.dtype != torch.float32 or tensor.device != parameter.device:
-            tensor.data = tensor.to(parameter.device, torch.float32)
-    elif tensor.stride() != parameter.stride():
-        tensor.data = torch.empty_like(parameter).copy_(tensor)
+    for key in keys:
+        if state[key].stride() != parameter.stride():
+            state[key].data = torch.empty_like(parameter).copy_(state[key])
+    if "step" in state:
+        state["step"] = state["step"].to(parameter.device, torch.float32)
 
 
 def fused_step(
     group: Group, gradients: list[Any], numbers: tuple[float, ...], one: Tensor, skip: Tensor | None
 ) -> None:
-    rule, parameters, columns = group
+    rule, parameters, columns, steps, counts = group
     lr, decay, first, second, eps = map(float, numbers)
     if not parameters:
         return
     if rule.adam:
-        private.add_each(columns[0], [one] * len(parameters))
+        private.add_each(counts, [one] * len(counts))
         (private.fused_adamw if rule.decoupled else private.fused_adam)(
-            parameters, gradients, columns[1], columns[2], columns[3] if len(columns) > 3 else [], columns[0],
-            lr=lr, beta1=first, beta2=second, weight_decay=decay, eps=eps, amsgrad=len(columns) > 3,
+            parameters, gradients, columns[0], columns[1], columns[2] if len(columns) > 2 else [], steps,
+            lr=lr, beta1=first, beta2=second, weight_decay=decay, eps=eps, amsgrad=len(columns) > 2,
             maximize=rule.maximize, found_inf=skip,
         )  # fmt: skip
     else:
@@ -140,8 +161,13 @@ def fused_step(
 
 def traced_step(group: Group, gradients: list[Any], numbers: Tensor, good: Tensor) -> None:
     """The same step as arithmetic. It changes nothing unless `good`."""
-    rule, parameters, columns = group
+    rule, parameters, columns, _, counts = group
     lr, decay, first, second, eps = numbers.unbind()
+    for count in counts:
+        # Written with exp, a power is computed once and not for each element.
+        corrections = 1 - ((count.double() + 1) * numbers[2:4, None].log()).exp()
+        unused = [gradient is None for gradient in gradients]
+        count.add_(good & ~torch.tensor(unused, device=good.device) if any(unused) else good)
     for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
         if gradient is None:
             continue
@@ -150,16 +176,12 @@ def traced_step(group: Group, gradients: list[Any], numbers: Tensor, good: Tenso
         start = parameter * (1 - lr * decay) if rule.decoupled else parameter
         gradient = gradient if rule.decoupled else gradient + decay * parameter
         if rule.adam:
-            count = state[0] + 1
             new = [
-                count,
-                state[1] + (1 - first) * (gradient - state[1]),
-                second * state[2] + (1 - second) * gradient * gradient,
+                state[0] + (1 - first) * (gradient - state[0]),
+                second * state[1] + (1 - second) * gradient * gradient,
             ]
-            new += [torch.maximum(largest, new[2]) for largest in state[3:]]
-            # Written with exp, a power is computed once and not for each element.
-            corrections = [1 - (count.double() * beta.log()).exp() for beta in (first, second)]
-            change = new[1] * (lr / corrections[0]) / (new[-1].sqrt() * corrections[1].rsqrt() + eps)
+            new += [torch.maximum(largest, new[1]) for largest in state[2:]]
+            change = new[0] * (lr / corrections[0, index]) / (new[-1].sqrt() * corrections[1, index].rsqrt() + eps)
         else:
             new = [first * velocity + (1 - second) * gradient for velocity in state]
             change = lr * (gradient if not new else gradient + first * new[0] if rule.nesterov else new[0])

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from treadle.engine import private
+from treadle.engine import compiler, private
 from treadle.errors import UsageError
 from treadle.trees import tensors_in
 
 FEWEST_STEPS = 200  # no shorter run repays a compile, so it is not even counted
 LEAST_GAIN = 0.15
+COMMON = 0.25  # of the steps; an epoch's short last batch is seldom worth a graph
 TOO_SHORT = "too short to repay compiling"
 
 
@@ -41,17 +42,50 @@ class Plan:
     whole_backward: bool = False
     """Reentrant checkpointing and FSDP need a backward pass that is not limited to the optimizer's parameters."""
     nominal: float = 1.0
-    """In fp16, a count by which totals are divided until the true count is known."""
+    """The first step's samples, by which totals are divided until their true count is known."""
     compile_from: int | None = None
     why: str = ""
     shape: Any = None
+    """Of each tensor in the batch that graphs are traced with."""
+    varying: list[list[int]] = field(default_factory=list)
+    """For each of those, the axes whose size may differ. Empty while none may."""
+    others: int = 0
+    """Batches that have run eagerly for their shape."""
     graphs: list[str] = field(default_factory=list)
     """Digests of the graphs that have been checked against eager."""
     misses: int = 0
 
+    def covers(self, batch: Any) -> bool:
+        return self._axes(shape_of(batch)) == (self.varying or [[] for _ in self.shape])
+
+    def widen(self, step: int, batch: Any) -> bool:
+        """Count a batch that is not covered. If such are common, graphs are to serve all sizes where it differs."""
+        assert self.compile_from
+        shape, self.others = shape_of(batch), self.others + 1
+        axes = self._axes(shape)
+        if axes is None or self.others <= COMMON * (step - self.compile_from + 2):
+            return False
+        if any(sizes[axis] < 2 for sizes, own in zip(shape, axes, strict=True) for axis in own):
+            return False  # torch takes a size of 1 for a constant
+        self.shape, self.varying, self.others, self.graphs = shape, axes, 0, []
+        return True
+
+    def _axes(self, shape: list[list[int]]) -> list[list[int]] | None:
+        """Those that would have to vary for this shape to be covered. None if no choice of them would do."""
+        if [*map(len, shape)] != [*map(len, self.shape)]:
+            return None
+        return [
+            [axis for axis, size in enumerate(sizes) if size != first[axis] or axis in own]
+            for sizes, first, own in zip(shape, self.shape, self.varying or [[]] * len(shape), strict=True)
+        ]
+
     def __str__(self) -> str:
         path = f"compiled from step {self.compile_from}" if self.compile_from else f"eager ({self.why})"
         return "channels_last, " * self.channels_last + path
+
+
+def shape_of(batch: Any) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in tensors_in(batch)]
 
 
 class Census(private.TorchDispatchMode):
@@ -117,7 +151,7 @@ def decide(
         wait = repaid if steps_left is None or may_end_early else 0
         if steps_left is not None and steps_left < wait + repaid:
             return None, TOO_SHORT
-    if missing := private.missing_compiler(device):
+    if missing := compiler.missing(device):
         if wanted is True:
             raise UsageError(f"compile=True, but {missing}")
         return None, missing

@@ -1,6 +1,9 @@
 """One optimizer's update: its gradients, the finite check, the clip and the step."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +13,7 @@ from torch.optim import Optimizer
 from treadle.data.batches import parts_of
 from treadle.engine import gradients as grads
 from treadle.engine import private
-from treadle.engine.backward import Backward, Loss, gradients_of
+from treadle.engine.backward import Backward, Graph, Loss, gradients_of
 from treadle.engine.capture import Capture, Work
 from treadle.engine.gradients import Scaler
 from treadle.engine.kernels import Kernels, usual_layout
@@ -43,17 +46,19 @@ class Update:
         self.scaler = Scaler() if shared.precision == "fp16" else None
         self.plan = Plan()
         self.backward = Backward(self.plan, self._device, shared.precision, self._ranks.size)
+        self.capture: Capture | None = None
         self.lists = Fused(optimizer)
         self._may_be_whole = self._ranks.size == 1 and not self.scaler
         self._work = Work(self._device.type, self.backward.half, [], clip=clip)
         self._settled: list[tuple[Tensor, int]] = []  # what `step.gradients` left: reduced, clipped and checked
         self._calls: list[Any] = []  # a step for each open call of `optimizer.step`, which may call its parent's
         private.note_stepped(optimizer)
-        self._lent = private.lend_hooks(optimizer)
-        self._hooks = [
-            optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(self._after_step),
-        ]
+        self._exits = ExitStack()
+        self._exits.enter_context(private.hooks_lent(optimizer))
+        self._exits.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        self._exits.enter_context(optimizer.register_step_post_hook(lambda *_: self._calls.pop()))
+        if self.lists.known and not private.step_is_watched(optimizer):
+            self._exits.enter_context(private.step_replaced(optimizer, self._step_by_hand))
 
     def __call__(self, step: "Step", loss: Loss, batch: Any, samples: list[int | None], stepping: bool) -> Values:
         values = self._update(step, loss, batch, samples, stepping)
@@ -67,13 +72,15 @@ class Update:
 
     def _update(self, step: "Step", loss: Loss, batch: Any, samples: list[int | None], stepping: bool) -> Values:
         self._settled = []
-        lists, capture = self.lists, self.backward.capture
+        lists, capture = self.lists, self.capture
         lists.refresh()
         if capture and stepping and self._may_be_whole and lists.groups and len(samples) == 1:
             values = self._as_one_graph(step, loss, parts_of(batch)[0], capture)
             if values is not None:
                 return values
-        values, mean = self._differentiate(step, loss, batch, samples)
+            capture = None
+        graph = capture and partial(capture, step.number)
+        values, mean = self._differentiate(graph, loss, batch, samples)
         gradients = gradients_of(lists.trainable)
         ordinary = lists.all_float32 and not any(map(grads.is_sparse, gradients))
         if not self._settle(step, mean, gradients, ordinary, self.scaler):
@@ -81,35 +88,37 @@ class Update:
         if not stepping:
             self._settled = [(gradient, private.version(gradient)) for gradient in gradients]
             return values
-        complete = len(gradients) == len(lists.trainable)
-        groups = lists.groups if complete else lists.groups_of(lambda parameter: parameter.grad is not None)
-        if groups is not None and (ordinary or not any(map(grads.is_sparse, gradients))):
-            for group, numbers in zip(groups, lists.numbers(), strict=True):
-                own = gradients if len(groups) == 1 else gradients_of(group.parameters)
-                fused_step(group, own, numbers, self._guard.one, self._guard.skip)
+        if (ordinary or not any(map(grads.is_sparse, gradients))) and self._step_fused(lists.trainable, gradients):
             return values
         first = [mean]
 
         def closure() -> Tensor:
             if first:
                 return first.pop()
-            again = self._differentiate(step, loss, batch, samples)[1]
+            again = self._differentiate(graph, loss, batch, samples)[1]
             self._settle(step, again, gradients_of(lists.trainable), False, None)
             return again
 
-        self._calls = [step]
-        self.optimizer.step(*[closure] * self._needs_closure)  # type: ignore[arg-type]
-        self._calls = []
+        self._step_itself(step, *[closure] * self._needs_closure)
         return values
+
+    def _step_fused(self, parameters: list[Tensor], gradients: list[Tensor]) -> bool:
+        """Step those of the parameters that have a gradient. False if the optimizer must do so itself."""
+        lists = self.lists
+        complete = len(gradients) == len(parameters) == len(lists.trainable)
+        groups = lists.groups if complete else lists.groups_of(lambda parameter: parameter.grad is not None)
+        if groups is None:
+            return False
+        for group, numbers in zip(groups, lists.numbers(), strict=True):
+            own = gradients if len(groups) == 1 else gradients_of(group.parameters)
+            fused_step(group, own, numbers, self._guard.one, self._guard.skip)
+        return True
 
     def _as_one_graph(self, step: "Step", loss: Loss, batch: Any, capture: Capture) -> Values | None:
         lists = self.lists
-        if not capture.covers(step.number, batch, lists.trainable):
-            return None
-        table = capture.table(lists.numbers())
-        if self._work.groups is not lists.groups or self._work.numbers is not table:
-            self._work = self._work._replace(parameters=lists.trainable, groups=lists.groups, numbers=table)
-        outcome = self.kernels.run(capture, loss, batch, self._work)
+        if self._work.groups is not lists.groups:
+            self._work = self._work._replace(parameters=lists.trainable, groups=lists.groups)
+        outcome = self.kernels.run(capture, step.number, loss, batch, self._work, lists.numbers())
         if outcome is None:
             return None
         values, mean, _, gradients, norm = outcome
@@ -119,11 +128,13 @@ class Update:
         self._offer_norm(step, norm)
         return values
 
-    def _differentiate(self, step: "Step", loss: Loss, batch: Any, samples: list[int | None]) -> tuple[Values, Tensor]:
+    def _differentiate(
+        self, graph: Graph | None, loss: Loss, batch: Any, samples: list[int | None]
+    ) -> tuple[Values, Tensor]:
         """A choice of kernels that the model cannot take is dropped, and the pass is made again."""
         for parameter in self.lists.every:
             parameter.grad = None
-        arguments = (step.number, loss, batch, samples, self.lists.trainable, self.scaler and self.scaler.scale)
+        arguments = (graph, loss, batch, samples, self.lists.trainable, self.scaler.scale if self.scaler else 1)
         try:
             if self.plan.made:
                 return self.kernels.run(self.backward, *arguments)
@@ -133,7 +144,7 @@ class Update:
             if not self.kernels.give_way(error):
                 raise
         self.plan.channels_last, self.plan.strict = self.kernels.channels_last, self.kernels.strict
-        return self._differentiate(step, loss, batch, samples)
+        return self._differentiate(graph, loss, batch, samples)
 
     def _settle(
         self, step: "Step", mean: Tensor | None, gradients: list[Tensor], ordinary: bool, scaler: Scaler | None
@@ -161,44 +172,81 @@ class Update:
         if self._shared.wants_norm:
             step.values[GRADIENT_NORM] = step.values[f"{GRADIENT_NORM}/{self.name}"] = norm
 
+    def _step_by_hand(self, own_step: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        """Stands in for the `step` of an optimizer that the fused kernel can step."""
+        step, lists = self._shared.step, self.lists
+        lists.refresh()
+        if args or keywords or step is None or self._calls or not lists.groups or _is_scaled(self.optimizer):
+            return own_step(*args, **keywords)
+        gradients, ordinary = self._settle_by_hand(step)
+        if not (ordinary and self._step_fused(lists.every, gradients)):
+            self._step_itself(step)
+        return None
+
+    def _step_itself(self, step: "Step", *closure: Any) -> None:
+        self._calls = [step]
+        self.optimizer.step(*closure)
+        self._calls = []
+
     def _before_step(self, optimizer: Optimizer, args: Any, keywords: Any) -> Any:
-        """Gradients from the user's own `backward` are reduced, clipped and checked like any others."""
-        step, earlier, self._settled = self._shared.step, self._settled, []
+        step = self._shared.step
         self._calls.append(step)
-        if step is None or self._calls.count(step) > 1 or getattr(optimizer, "found_inf", None) is not None:
+        if step is None or self._calls.count(step) > 1 or _is_scaled(optimizer):
             return None
         self.lists.refresh()
+        closure = args[1] if len(args) > 1 else keywords.get("closure")
+        if closure is None:
+            self._settle_by_hand(step)
+            return None
 
-        def settled(mean: Any = None) -> Any:
-            if self._ranks.size > 1:
-                weight = 1 if step.samples is None else step.samples
-                grads.scale(gradients_of(self.lists.every), weight)
-                total = self._guard.one * weight * (0 if mean is None else torch.as_tensor(mean).detach())
-                total, count = Reduction(self.lists.trainable).finish(total, weight)
-                grads.scale(gradients_of(self.lists.every), 1 / count)
-                mean = total / count
+        def settled() -> Any:
+            self._settled, mean = [], closure()
+            mean = self._reduce(step, mean) if self._ranks.size > 1 else mean
             self._settle(step, None, gradients_of(self.lists.every), False, None)
             return mean
 
-        closure = args[1] if len(args) > 1 else keywords.get("closure")
-        if closure is not None:
-            return args[:1], keywords | {"closure": lambda: settled(closure())}
-        now = [(id(gradient), private.version(gradient)) for gradient in gradients_of(self.lists.trainable)]
-        if not earlier or now != [(id(gradient), version) for gradient, version in earlier]:
-            settled()
-        return None
+        return args[:1], keywords | {"closure": settled}
 
-    def _after_step(self, *_: Any) -> None:
-        self._calls.pop()
+    def _settle_by_hand(self, step: "Step") -> tuple[list[Tensor], bool]:
+        """Gradients from the user's own `backward` are reduced, clipped and checked like any others."""
+        lists, earlier, self._settled = self.lists, self._settled, []
+        done = earlier and _marks(gradients_of(lists.trainable)) == [(id(each), mark) for each, mark in earlier]
+        if self._ranks.size > 1 and not done:
+            self._reduce(step, None)
+        gradients = gradients_of(lists.every)
+        ordinary = lists.all_float32 and all(map(_fits_gradient, lists.every))
+        if not done:
+            self._settle(step, None, gradients, ordinary, None)
+        return gradients, ordinary
+
+    def _reduce(self, step: "Step", mean: Any) -> Tensor:
+        weight = 1 if step.samples is None else step.samples
+        grads.scale(gradients_of(self.lists.every), weight)
+        total = self._guard.one * weight * (0 if mean is None else torch.as_tensor(mean).detach())
+        total, count = Reduction(self.lists.trainable).finish(total, weight)
+        grads.scale(gradients_of(self.lists.every), 1 / count)
+        return total / count
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for name in self._lent:
-            delattr(self.optimizer, name)
+        self._exits.close()
         self.lists.restore()
-        if self.backward.capture:
-            self.backward.capture.close()
+        if self.capture:
+            self.capture.close()
+
+
+def _marks(gradients: list[Tensor]) -> list[tuple[int, int]]:
+    return [(id(gradient), private.version(gradient)) for gradient in gradients]
+
+
+def _fits_gradient(parameter: Tensor) -> bool:
+    """One that was set by hand may be laid out in any way."""
+    gradient = parameter.grad
+    return gradient is None or (gradient.dtype is torch.float32 and gradient.stride() == parameter.stride())
+
+
+def _is_scaled(optimizer: Optimizer) -> bool:
+    """Whether the user's own `GradScaler` is taking the step."""
+    return getattr(optimizer, "found_inf", None) is not None
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from treadle.data.batches import parts_of
 from treadle.engine import plan
 from treadle.engine.backward import Loss, gradients_of
-from treadle.engine.capture import Capture, shape_of
+from treadle.engine.capture import Capture
 from treadle.engine.checking import undone_on_error
 from treadle.engine.gradients import Guard
 from treadle.engine.kernels import Kernels
@@ -91,7 +91,7 @@ class Updates:
             is_sharded(p) for module in self._state.modules.values() for p in module.parameters()
         )
         chosen.nominal = max(1, sum(self.ranks.gather(sum(count or 0 for count in samples))))
-        chosen.shape = [list(shape) for shape in shape_of(parts_of(batch)[0])]
+        chosen.shape = plan.shape_of(parts_of(batch)[0])
         left = None if session.total is None else session.total - step.number
         calls = None if left is None else left * len(samples)
         self._census = census = Census() if plan.needs_census(wanted, calls) and not chosen.whole_backward else None
@@ -118,9 +118,9 @@ class Updates:
             yield
 
     def _announce(self, update: Update) -> None:
-        if update.plan.compile_from and not update.backward.capture:
+        if update.plan.compile_from and not update.capture:
             compiling = partial(self._compiling, update)
-            update.backward.capture = Capture(update.plan, self.device, self._options.deterministic, compiling)
+            update.capture = Capture(update.plan, self.device, self._options.deterministic, compiling)
         self._session.announce_plan(update.name if len(self._each) > 1 else "", update.plan)
 
     @contextmanager

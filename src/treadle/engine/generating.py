@@ -1,0 +1,133 @@
+"""From a traced graph to generated code, with the private names of Inductor that this takes."""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._inductor.decomposition import decompositions
+from torch._inductor.output_code import CompiledFxGraph
+
+from treadle.engine import hardware, loops
+from treadle.trees import tensors_in
+
+aten = torch.ops.aten
+ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
+BETTER_EAGER = (
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool2d_with_indices_backward.default,
+    aten.embedding_dense_backward.default,
+)
+
+
+def generate_code(graph: Any, inputs: list[Any], device: torch.device, deterministic: bool) -> Callable[..., Any]:
+    settings: dict[str, Any] = {"fallback_random": True}
+    if device.type == "cuda":
+        settings |= {"triton.cudagraphs": True, "deterministic": deterministic}
+        return _shortcut(compile_fx(graph, inputs, config_patches=settings), recycles=False)
+    tensors = tensors_in([node.meta.get("example_value") for node in graph.graph.nodes])
+    fixed = all(type(tensor.numel()) is int for tensor in tensors)
+    small = fixed and all(tensor.numel() <= ATEN_GRAIN for tensor in tensors)
+    eager = () if small else BETTER_EAGER
+    table = {operator: each for operator, each in decompositions.items() if operator not in eager}
+    table |= loops.LOOPS if small else {}
+    settings |= {
+        "pattern_matcher": False,  # it gains nothing here, and drops the alpha of `(a @ b).add(c, alpha=...)`
+        "graph_partition": False,
+        "size_asserts": not fixed,  # else the first call's check has seen these very sizes
+        "post_grad_custom_post_pass": _EagerKernels(eager),
+        "cpp.threads": 1 if small else -1,
+        "cpp.min_chunk_size": 512 if small else max(512, ATEN_GRAIN // torch.get_num_threads()),
+    }
+    # On one thread a generated scatter is deterministic too, and much faster than the kernel that the flag asks for.
+    with hardware.determinism(torch.are_deterministic_algorithms_enabled() and not small):
+        compiled = compile_fx(graph, inputs, config_patches=settings, decompositions=table)
+    return _shortcut(compiled, recycles=small)
+
+
+class _EagerKernels(CustomGraphPass):
+    """Leaves some operators to torch's own kernels."""
+
+    def __init__(self, operators: Sequence[Any]) -> None:
+        self._operators = operators
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for node in graph.nodes:
+            if node.target in self._operators:
+                node.meta["should_fallback"] = True
+
+    def uuid(self) -> Any:
+        """Torch's cache does not look at the table of decompositions, so this stands for that too."""
+        return get_hash_for_files((__file__, loops.__file__), str(self._operators))
+
+
+def _shortcut(compiled: Any, recycles: bool) -> Callable[..., Any]:
+    """Calls generated code directly, once a first call has shown that torch's wrappers only pass values through."""
+    direct, watched = None, False
+
+    def call(*arguments: Any) -> Any:
+        nonlocal direct, watched
+        if direct:
+            torch._C._set_grad_enabled(False)
+            try:
+                return direct([*arguments])
+            finally:
+                torch._C._set_grad_enabled(True)
+        if watched:
+            return compiled(*arguments)
+        watched, (results, direct) = True, _watch(compiled, arguments)
+        direct = _Recycler(direct).call if direct and recycles else direct
+        return results
+
+    return call
+
+
+def _watch(compiled: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
+    calls, original = [], CompiledFxGraph.__call__
+
+    def spy(graph: Any, inputs: list[Any]) -> Any:
+        given, plain = list(inputs), not torch.is_grad_enabled()
+        calls.append((graph, given, plain, outputs := original(graph, inputs)))
+        return outputs
+
+    CompiledFxGraph.__call__ = spy  # type: ignore[method-assign, assignment]
+    try:
+        results = compiled(*arguments)
+    finally:
+        CompiledFxGraph.__call__ = original  # type: ignore[method-assign]
+    if len(calls) == 1 and not torch._C._is_any_autocast_enabled():
+        graph, given, plain, outputs = calls[0]
+        if plain and [*map(id, given), None, *map(id, outputs)] == [*map(id, arguments), None, *map(id, results)]:
+            return results, graph.current_callable
+    return results, None
+
+
+class _Recycler:
+    """Gives each call of generated code the first call's buffers again, other than those that outlive a call."""
+
+    def __init__(self, generated: Any) -> None:
+        self._scope = dict(generated.__globals__)
+        self._run, self._empty = FunctionType(generated.__code__, self._scope), self._scope["empty_strided_cpu"]
+        self._kept: list[Any] | None = None
+
+    def call(self, inputs: list[Any]) -> Any:
+        if self._kept is None:
+            return self._first_call(inputs)
+        following, empty = iter(self._kept).__next__, self._empty
+        self._scope["empty_strided_cpu"] = lambda *layout: empty(*layout) if (old := following()) is None else old
+        return self._run(inputs)
+
+    def _first_call(self, inputs: list[Any]) -> Any:
+        made = []
+
+        def empty(*layout: Any) -> Any:
+            made.append(self._empty(*layout))
+            return made[-1]
+
+        self._scope["empty_strided_cpu"] = empty
+        outputs = self._run(list(inputs))
+        outliving = {tensor.untyped_storage().data_ptr() for tensor in tensors_in([inputs, outputs])}
+        self._kept = [None if buffer.data_ptr() in outliving else buffer for buffer in made]
+        return outputs
