@@ -1,4 +1,4 @@
-"""The driving cache: `python -m bench.driving_data speed EPISODES`, or `memory EPISODES [COPIES...]`."""
+"""The driving cache: `python -m bench.driving_data speed|memory EPISODES`."""
 
 import json
 import os
@@ -18,14 +18,14 @@ import treadle
 from bench.timing import interleaved, show
 from treadle.recipes.driving.batches import Frames
 from treadle.recipes.driving.episodes import CONTROLS, Episode, find_episodes
-from treadle.recipes.driving.samples import Samples, training_samples
+from treadle.recipes.driving.samples import Samples, training_samples, validation_samples
 from treadle.recipes.driving.settings import Driving
 
 BATCH, BATCHES = 120, 20
 # So small a network that it hides nothing of what the data takes.
 TRAIN = (
     "driving train --steps 300 --validate 300 --batch-size 120 --conv.channels 4 --conv.kernels 5 --conv.strides 16 "
-    "--conv.dropouts 0 --compile false --precision fp32 --device cpu --workers 1 --quiet"
+    "--conv.dropouts 0 --compile false --precision fp32 --device cpu --quiet"
 )
 
 
@@ -67,33 +67,40 @@ def speed(folder: Path) -> None:
     show(f"{len(frames.samples):,} samples, cached in {filling:.1f} s", ("Source", "Samples a second", "Ratio"), rows)
 
 
-def memory(folder: Path, scratch: Path, sizes: list[int]) -> None:
+def fill(folder: Path) -> None:
+    settings = Driving(data=str(folder)).settled()
+    for samples in (training_samples(settings), validation_samples(settings)):
+        Frames(samples, settings)
+
+
+def peak_megabytes(arguments: list[object], cache: Path) -> int:
+    child = subprocess.Popen(
+        [sys.executable, "-m", *map(str, arguments)], env=os.environ | {"TREADLE_DATA": str(cache)}
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"{arguments[0]} failed")
+    return round(usage.ru_maxrss * 1024 / 1e6)
+
+
+def memory(folder: Path) -> None:
     """The steps are the same at each size. The cache and the validation grow."""
     rows = []
-    for copies in sizes:
-        data, run = scratch / f"data-{copies}", scratch / f"run-{copies}"
+    for copies in (1, 10):
+        data, cache, run = (Path(os.environ["TREADLE_DATA"], f"{name}-{copies}") for name in ("data", "cache", "run"))
         data.mkdir()
         for number, episode in enumerate(find_episodes(folder.resolve()) * copies):
             (data / f"episode_{number}").symlink_to(episode)
-        child = subprocess.Popen(
-            [sys.executable, "-m", "treadle", *TRAIN.split(), "--data", data, "--run", run],
-            env=os.environ | {"TREADLE_DATA": str(cache := scratch / f"cache-{copies}")},
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-        if status:
-            sys.exit("training failed")
-        size = sum(file.stat().st_size for file in cache.rglob("*.npy"))
-        rows.append((copies, f"{size / 1e6:,.0f}", f"{usage.ru_maxrss * 1024 / 1e6:,.0f}"))
-    show("Filling the cache, 300 steps and a validation", ("Copies of the data", "Cache, MB", "Peak RSS, MB"), rows)
+        filling = peak_megabytes(["bench.driving_data", "fill", data], cache)
+        training = peak_megabytes(["treadle", *TRAIN.split(), "--data", data, "--run", run], cache)
+        rows.append((copies, round(sum(file.stat().st_size for file in cache.rglob("*.npy")) / 1e6), filling, training))
+    show("Peak resident memory, MB", ("Copies of the data", "Cache, MB", "Filling it", "Training and validating"), rows)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TREADLE_DATA"] = scratch
-        match sys.argv[1:]:
-            case ["speed", folder]:
-                speed(Path(folder))
-            case ["memory", folder, *copies]:
-                memory(Path(folder), Path(scratch), [int(each) for each in copies] or [1, 10])
-            case _:
-                sys.exit(__doc__)
+    if sys.argv[1] == "fill":
+        fill(Path(sys.argv[2]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["TREADLE_DATA"] = scratch
+            {"speed": speed, "memory": memory}[sys.argv[1]](Path(sys.argv[2]))
