@@ -68,7 +68,7 @@ def speed(folder: Path) -> None:
 
 
 def fill(folder: Path) -> None:
-    settings = Driving(data=str(folder)).settled()
+    settings = Driving(data=str(folder), workers=1).settled()
     for samples in (training_samples(settings), validation_samples(settings)):
         Frames(samples, settings)
 

@@ -111,6 +111,7 @@ def test_values_and_the_note_on_inert_keys(configs, capsys):
         ),
         ("WEATHERS: [1, 3]\nPEDESTRIAN_PERCENTAGE: 0\nLOG_IMAGE_WRITING_FREQUENCY: 10", {"hours": 50}),
         ("TRAIN_DATASET_NAME: (old)\nTRAIN_DATASET_NAMES: '[]'\nSPLIT: []", {"data": "(old)", "split": None}),
+        ("TRAIN_DATASET_NAME:", {"data": "1HoursW1-3-6-8", "cosine": False}),
         ("USE_SPEED_REP_LOSS: False", {"embedding_weights": [0.333, 0, 0.334]}),
         (
             "USE_REPRESENTATION_LOSS: True\nEXPERT_EXP_FOLDER: a\nEXPERT_EXP: '010'\nPERCEPTION_REP_SIZE: 400",

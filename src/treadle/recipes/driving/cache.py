@@ -5,11 +5,10 @@ import os
 import shutil
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -39,21 +38,6 @@ def digest(*parts: Any) -> str:
 
 def place(kind: str, *key: Any) -> Path:
     return cache_folder() / "driving" / kind / f"{digest(FORMAT, *key)}.npy"
-
-
-@contextmanager
-def whole(path: Path, mode: str = "wb", **keywords: Any) -> Iterator[IO[Any]]:
-    """A file that takes its name only once it is written to the end."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
-    try:
-        with draft.open(mode, **keywords) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Notices:
@@ -121,7 +105,7 @@ def _write(path: Path, shape: tuple[int, ...], dtype: np.dtype, make: Callable[[
 
 def _remove_orphans(path: Path) -> None:
     """The drafts of writers that were killed. The lock of `path` is held."""
-    for draft in path.parents[1].glob("*/.*.draft"):
+    for draft in path.parents[1].glob("*/.*.npy.*.draft"):
         lock = _lock_of(draft)
         with suppress(Timeout, PermissionError), nullcontext() if lock == _lock_of(path) else FileLock(lock, timeout=0):
             draft.unlink(missing_ok=True)

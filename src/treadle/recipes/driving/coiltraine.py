@@ -142,7 +142,7 @@ def _run(top: Section, batch: str, alias: str) -> Path | None:
 
 
 def _data(top: Section) -> dict[str, Any]:
-    one = top.typed("TRAIN_DATASET_NAME", "data")
+    one = top.typed("TRAIN_DATASET_NAME", "data") or "1HoursW1-3-6-8"  # the original's default, not the sample
     names = (top.get("TRAIN_DATASET_NAMES") and top.typed("TRAIN_DATASET_NAMES", "more_data")) or [one]
     if isinstance(pairs := top.get("REMOVE"), list):
         top.tree["REMOVE"] = _paired(pairs, f"{top.place}: REMOVE")
