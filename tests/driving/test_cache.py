@@ -81,7 +81,15 @@ def test_files_go_a_month_after_their_last_use():
     cached("used again", make=None)
     cached("new", kind="mask")
     assert [key for key, mapped in files.items() if mapped.path.exists()] == ["used again", "recent"]
-    assert (files["stale"][:] == ROWS).all()
+    assert (files["stale"].gather(np.array([3, 0, 3])) == ROWS[[3, 0, 3]]).all()
+
+
+def test_a_file_cut_short_is_refused_in_use_and_then_made_again():
+    mapped = cached("short")
+    os.truncate(mapped.path, ROWS.nbytes)
+    with pytest.raises(treadle.UsageError, match="cut short"):
+        mapped.gather(np.array([3]))
+    assert (cached("short")[:] == ROWS).all()
 
 
 def test_a_full_disk_gives_up_the_longest_unused_and_then_refuses(folder, monkeypatch):

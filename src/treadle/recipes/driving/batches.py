@@ -33,7 +33,7 @@ class Frames(treadle.Source):
         table, settings = self.samples.table[rows], self._settings
         steer = corrected_steer(table["steer"], table["speed"], table["angle"], settings.side_steering)
         fields = {
-            "picture": self._pictures[rows],
+            "picture": self._pictures.gather(rows),
             "speed": (table["speed"] / settings.speed_factor).astype(np.float32),
             "branch": table["branch"].astype(np.int64),
             "controls": np.stack([steer, table["throttle"], table["brake"]], 1, dtype=np.float32),
@@ -41,7 +41,7 @@ class Frames(treadle.Source):
         if settings.model == "squeeze":
             fields["stops"] = np.stack([table[name] for name in STOPS], 1, dtype=np.float32)
         if self._embeddings is not None:
-            fields["embeddings"] = self._embeddings[rows]
+            fields["embeddings"] = self._embeddings.gather(rows)
         return {name: torch.from_numpy(array) for name, array in fields.items()}
 
     def in_order(self, device: torch.device) -> Iterator[Batch]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -62,7 +63,16 @@ class Mapped(Rows):
                     _write(path, shape, np.dtype(dtype), make)
                     array = np.load(path, mmap_mode="r")
         super().__init__(array, array.base)
-        self.path = path
+        self.path, self._descriptor, self._offset = path, os.open(path, os.O_RDONLY), array.offset
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        """`self[rows]` for rows of many pages. Mapping and unmapping those would take as long as copying them."""
+        batch = np.empty((len(rows), *self._array.shape[1:]), self.dtype)
+        for row, target in zip(rows.tolist(), batch, strict=True):
+            if os.preadv(self._descriptor, [target], self._offset + row * target.nbytes) < target.nbytes:
+                raise UsageError(f"{self.path} was cut short while it was in use")
+        return batch
 
 
 def _opened(path: Path) -> Any:
