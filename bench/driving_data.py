@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -53,6 +54,9 @@ def speed(folder: Path) -> None:
     filling = time.perf_counter() - start
     random, reading = np.random.default_rng(0), treadle.Reading(batch_size=BATCH, training=True)
     files = files_of(frames.samples)
+    for file in {file for pair in files for file in pair}:  # both sources start in the system's cache
+        file.read_bytes()
+    deque(frames.in_order(torch.device("cpu")), maxlen=0)
     streams = {
         "a PNG and a JSON per sample": (from_files(files, random) for _ in range(sys.maxsize)),
         "the cache": (batch for epoch in range(sys.maxsize) for batch in frames.read(reading, epoch, 0)),
