@@ -262,8 +262,11 @@ def with_treadle(job: Job, compile: bool = False) -> None:
     import treadle
 
     cell, data, model, losses = job.cell, job.given(), job.start(), job.workload.losses
-    keywords: dict[str, Any] = {"device": job.device, "precision": "bf16" if cell.bf16 else "fp32"}
-    keywords |= {"batch_size": job.size} | ({"compile": True} if compile else {})
+    keywords: dict[str, Any] = {
+        "device": job.device,
+        "batch_size": job.size,
+        "precision": "bf16" if cell.bf16 else "fp32",
+    }
     if cell.scores:
         call, function = (treadle.evaluate, losses[""]) if cell.call == "evaluate" else (treadle.predict, outputs_of)
         keep_scoring(job, partial(call, model, function, data, **keywords))

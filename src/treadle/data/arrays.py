@@ -54,6 +54,14 @@ def _rows_in(field: Any) -> int | None:
     return len(field) if isinstance(field, Sequence | torch.utils.data.Dataset) and hasattr(field, "__len__") else None
 
 
+def _split(block: torch.Tensor, size: int) -> Sequence[torch.Tensor]:
+    """As `block.split(size)`, in two thirds of the time."""
+    if block.shape[0] <= size:
+        return [block]
+    whole, rest = divmod(block.shape[0], size)
+    return block.split_with_sizes([size] * whole + [rest] * bool(rest))
+
+
 class Arrays(Source):
     def __init__(self, data: Any) -> None:
         self.data = data
@@ -88,13 +96,13 @@ class Arrays(Source):
         # because a batch's alignment in memory can change the last bit of a product.
         batches = max(1, min(BLOCK_BATCHES, BLOCK_BYTES * self.length // max(1, self._bytes * size)))
         batches = 1 if self._learned else batches  # each backward pass needs a graph of its own
-        position, end = start, self.count(reading)
+        position, end, last = start, self.count(reading), (self.length - 1) % size + 1
         while position < end:
             skip, edits = position % batches, self._edits()
             first = (position - skip) * size
             for batch in self._cut(self._placed(reading.device), order[first : first + batches * size], size)[skip:]:
-                yield batch, min(size, self.length - position * size)
                 position += 1
+                yield batch, size if position < end else last
                 if self._edits() != edits:
                     break
 
@@ -114,13 +122,13 @@ class Arrays(Source):
         fixed = on_tensors(lambda tensor: None if tensor.requires_grad else tensor, self.take(rows))
         return {"length": self.length, "sample": fingerprint(fixed)}
 
-    def _cut(self, data: Any, rows: torch.Tensor, size: int) -> list[Any]:
+    def _cut(self, data: Any, rows: torch.Tensor, size: int) -> Sequence[Any]:
         """Copies of the rows, as batches of `size` in the data's own structure."""
         if isinstance(data, torch.Tensor) and data.ndim:
             rows = rows.to(data.device, non_blocking=True)
             if data.is_sparse or data.requires_grad:
                 return [data.index_select(0, part) for part in rows.split(size)]
-            return list(data.index_select(0, rows).split(size))
+            return _split(data.index_select(0, rows), size)
         if isinstance(data, Mapping) and data:
             batches = zip(*(self._cut(field, rows, size) for field in data.values()), strict=True)
             return [dict(zip(data, batch, strict=True)) for batch in batches]
@@ -129,7 +137,7 @@ class Arrays(Source):
             return [type(data)(*batch) for batch in batches] if hasattr(data, "_fields") else list(batches)
         if _is_array(data) and data.dtype.kind in "biufc":
             native = data[rows.numpy()].astype(data.dtype.newbyteorder("="), order="C", subok=False, copy=False)
-            return list(torch.from_numpy(native).split(size))
+            return _split(torch.from_numpy(native), size)
         if (length := _rows_in(data)) == self.length:
             if hasattr(data, "shape") and not _is_array(data):  # a table, or a sparse matrix
                 return [getattr(data, "iloc", data)[part.numpy()] for part in rows.split(size)]

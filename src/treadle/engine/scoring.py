@@ -195,6 +195,7 @@ def _scorer(model: nn.Module, sources: Iterable[Source], **keywords: Any) -> Ite
     )
     with ExitStack() as exits:
         exits.enter_context(hardware.current(place))
+        exits.enter_context(hardware.heap_kept())
         for source in sources:
             exits.enter_context(closing(source))
         yield Scorer([model], reading, hardware.pick_precision(options.precision, place)), ranks

@@ -31,12 +31,12 @@ class Window:
 
     def add(self, name: str, value: Any, samples: int | None) -> None:
         """A plain tensor on the CPU is read at once. Any other value must be `frozen`."""
-        if type(value) is torch.Tensor and value.is_cpu and value.ndim and samples != 0:
-            count = value.numel()
-            total = sum(value.tolist()) if value.ndim == 1 and count <= LISTED else _sum(value)
-            return self._tally(name, total, count)
-        if type(value) is torch.Tensor and value.is_cpu and samples:
-            return self._tally(name, value.item() * samples, samples)
+        if type(value) is torch.Tensor and value.is_cpu and samples != 0:
+            if axes := value.ndim:
+                count = value.numel()
+                return self._tally(name, sum(value.tolist()) if axes == 1 and count <= LISTED else _sum(value), count)
+            if samples:
+                return self._tally(name, value.item() * samples, samples)
         item = as_aggregate(name, value, samples)
         if item.then is not None:
             self._thens[name] = item.then
