@@ -161,8 +161,8 @@ def checked(cls: type, values: Mapping[str, Any], place: str, prefix: str = "") 
 def build(cls: type[T], *layers: Mapping[str, Any]) -> T:
     """Settings from layers of typed values. A later layer wins."""
     known = options(typing.cast(type, cls))
-    if hasattr(cls, "without_data") and not any(layer.get("data") for layer in layers):
-        layers = (checked(cls, cls.without_data(), "defaults"), *layers)  # the small default of a recipe
+    if (small := getattr(cls, "without_data", None)) and not any(layer.get("data") for layer in layers):
+        layers = (checked(cls, small(), "defaults"), *layers)  # the small default of a recipe
     values = {name: option.default for name, option in known.items()}
     for layer in layers:
         if {"epochs", "steps"} <= known.keys() and (layer.get("epochs") or layer.get("steps")):
