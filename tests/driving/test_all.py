@@ -95,6 +95,7 @@ def test_killed_stopped_and_moved_it_ends_the_same(whole, monkeypatch, capsys):
 def test_a_finished_run_does_nothing_again_and_refuses_changes(whole, monkeypatch, capsys):
     monkeypatch.setattr(stages, "attempts", None)
     before = scores(whole)
+    (whole / "outputs/scores.csv").unlink()
     assert main(["resume", str(whole), "--quiet", "false"]) == 0
     assert "33% (6%-79%)" in capsys.readouterr().out
     for flags, cause in {"--steps 9": "steps was 6", "--routes 6": "routes was 3", "--models mimic": "models"}.items():
@@ -102,6 +103,13 @@ def test_a_finished_run_does_nothing_again_and_refuses_changes(whole, monkeypatc
         assert cause in message and "allow" not in message
     assert "stages/mimic" in refusal(capsys, f"driving drive {whole}")
     assert scores(whole) == before and treadle.open(whole).status == "finished"
+
+
+def test_episodes_of_ones_own_are_not_collected_again(whole):
+    flags = ALL.replace("straight mimic untaught baseline", "baseline").split()
+    assert main([*flags, "--data", str(whole / "data"), "--run", "run"]) == 0
+    assert not Path("run/data").exists() and os.listdir("run/stages") == ["baseline"]
+    assert scores("run") == scores(whole)[-1:]
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ def test_the_mimic_loss_and_the_validation_errors():
     assert (scored["loss"], scored["mse"]) == pytest.approx((2.1 / 6 + 3.144533, 1.01 / 6 + 0.943360))
     by_command = [float(scored[f"{name}_mae/right"]) for name in ("control", "steer", "always_straight")]
     assert by_command == pytest.approx([0.5, 0.5, 0.2])
+    assert float(scored["mimic_mae/right"]) == pytest.approx(3.144533)
     assert scored["steer_mae/left"].value is None
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import treadle
 from treadle.cli import main
-from treadle.recipes.driving import schedule
+from treadle.recipes.driving import schedule, training
 from treadle.recipes.driving import teacher as teaching
 from treadle.recipes.driving.policy import drivable, load_policy
 from treadle.recipes.driving.samples import training_samples
@@ -49,7 +49,8 @@ def assert_the_policy_predicts_alike(run):
     np.testing.assert_allclose(controls, drivable(expected), atol=1e-5)
 
 
-def test_a_baseline_beats_always_straight_on_each_turn(town):
+def test_a_baseline_beats_always_straight_on_each_turn(town, monkeypatch):
+    monkeypatch.setattr(training, "GLIMPSE_EVERY", 40)
     train(f"--data {town} {LEARNING} --workers 2 --run run")
     run = treadle.open("run")
     for command in ("left", "right"):
@@ -63,6 +64,7 @@ def test_a_baseline_beats_always_straight_on_each_turn(town):
         "predicted" in run.history[0]["train/sample"]
         and Path("run", run.history[0]["train/pictures"]["image"]).exists()
     )
+    assert "time/images_per_second" in run.history[-1]
     assert 0 < run.metrics["train/lowest_loss"] <= run.metrics["train/loss"]
     assert_the_policy_predicts_alike("run")
 
@@ -81,6 +83,7 @@ def test_a_mimic_learns_the_embeddings_that_embed_made(town, teacher, capsys, mo
     assert main(["validate", "run", "--quiet", "--batch-size", "7", "--device", "cpu"]) == 0
     scored = json.loads(Path("run/validation/valid/step-000000080.json").read_text())["metrics"]
     assert scored == pytest.approx({name: run.metrics[f"valid/{name}"] for name in scored}, rel=1e-4, abs=1e-6)
+    assert Path("run/validation/valid/predictions.csv").read_text() == Path("run/outputs/predictions.csv").read_text()
 
 
 def test_embeddings_follow_the_sample_and_the_teacher(teacher):

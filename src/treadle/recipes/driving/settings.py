@@ -214,7 +214,6 @@ class Small(Driving):
     steps: int | None = 3000
     batch_size: int = 32
     compile: bool | Literal["auto"] = False
-    validate: int | str | None = 1000
     jitter: float | None = 0.5
     control_weights: list[float] = _listed(0.6, 0.2, 0.2)
     mimic_weight: float = 1.0

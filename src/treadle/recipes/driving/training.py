@@ -42,12 +42,15 @@ def train(settings: Driving) -> "treadle.Run":
     state: dict[str, Any] = {"model": model, "optimizer": optimizer, "lowest": torch.tensor([math.inf, 0]).double()}
     with treadle.Loop(data, state=state, valid=valid, score=partial(score, settings, model), **keywords) as loop:
         held = f"{len(valid.samples):,} to validate on" if valid else "none to validate on, as there is one episode"
-        loop.say(f"Data: {len(data.samples):,} samples to train on, and {held}.")
+        folders = " and ".join([str(settings.data), *settings.more_data])
+        loop.say(f"Data: {len(data.samples):,} samples to train on, from {folders}, and {held}.")
         for step in loop:
             step.log(step.update(optimizer, jittered_loss if settings.jitter and settings.sensor == "rgb" else loss))
             state["lowest"] = _lowest(state["lowest"], step)
             if step.number == 1 or step.number % GLIMPSE_EVERY == 0:
                 step.log(glimpse(model, step.batch[0] if settings.accumulate > 1 else step.batch))
+                images = (loop.run.info.get("speed") or math.nan) * settings.batch_size * settings.accumulate
+                loop.record({"time/images_per_second": images})
         if valid and loop.outputs:
             write_predictions(loop.outputs, loop.run, "best", valid, loop.device)
     return loop.run

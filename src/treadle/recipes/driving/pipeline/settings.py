@@ -34,6 +34,8 @@ class Pipeline(Small):
 
     data: str | None = None
     """Episodes to train on. By default --episodes are recorded into RUN/data."""
+    validate: int | str | None = 1000
+    """How often each network is validated."""
     models: list[Model] = field(default_factory=lambda: ["straight", "mimic", "baseline"])
     """Who is trained and scored. Untaught is the mimic's net without the mimic loss. A mimic brings its teacher."""
     episodes: int = 108
@@ -56,6 +58,7 @@ class Pipeline(Small):
     teacher: Any = _no_flag(None)
     init: Any = _no_flag(None)
     init_checkpoint: Any = _no_flag(None)
+    validate_at: Any = _no_flag(None)
     ranks: Any = _no_flag(1)
     allow: Any = _no_flag(())
 

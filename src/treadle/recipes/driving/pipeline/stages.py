@@ -61,10 +61,10 @@ class Stages:
                 self._say(f"Stage {step.number} of {len(stages)}: {name}.")
                 work()
                 summary.write(self._folder, settings, self._scores)
+                step.log({"stage": name})
                 if step.number == len(stages):
                     loop.record(summary.totals(self._scores))
-                else:
-                    step.log({"stage": name})
+            summary.write(self._folder, settings, self._scores)  # a finished run gets back what was deleted
             self._say(summary.as_text(self._scores))
             self._say(f"See {self._folder / 'report.html'} and {self._folder / summary.SCORES}.")
         return loop.run
@@ -73,11 +73,11 @@ class Stages:
         settings = self._settings
         if settings.trained and not settings.data:
             for count in (*range(EPISODES_A_STEP, settings.episodes, EPISODES_A_STEP), settings.episodes):
-                yield f"collect {count} of {settings.episodes} episodes", partial(self._collect, count)
+                yield f"collect: {count} of {settings.episodes} episodes", partial(self._collect, count)
         for name in settings.trained:
             if name == "mimic":
                 yield "embed", self._embed
-            yield f"train the {name}", partial(self._train, name)
+            yield f"train: {name}", partial(self._train, name)
         for name in settings.models:
             for look, density in product(settings.looks, settings.densities):
                 yield f"drive: {name}, {look}, {density}", partial(self._drive, name, look, density)

@@ -23,7 +23,10 @@ def sample() -> Path:
 
     folder = cache_folder() / "driving" / "sample"
     if not (folder / f"episode_{SAMPLE_EPISODES - 1:05d}").exists():
-        collect(Collect(out=folder, episodes=SAMPLE_EPISODES, noise=0.5, sides=False))
+        from treadle.recipes.driving.sim import collecting, junction
+
+        settings = Collect(out=folder, episodes=SAMPLE_EPISODES, noise=0.5, sides=False)
+        collecting.collect(junction.Junction(), settings, say=lambda line: None)
     return folder
 
 
