@@ -5,9 +5,12 @@ from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch._dispatch.python import no_python_dispatcher
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._inductor.decomposition import decompositions
+from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.output_code import CompiledFxGraph
 
 from treadle.engine import hardware, loops
@@ -15,11 +18,12 @@ from treadle.trees import tensors_in
 
 aten = torch.ops.aten
 ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
-BETTER_EAGER = (
+BETTER_EAGER = {
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,
     aten.embedding_dense_backward.default,
-)
+}
+PICTURE_AT = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
 
 
 def generate_code(graph: Any, inputs: list[Any], device: torch.device, deterministic: bool) -> Callable[..., Any]:
@@ -30,14 +34,18 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     tensors = tensors_in([node.meta.get("example_value") for node in graph.graph.nodes])
     fixed = all(type(tensor.numel()) is int for tensor in tensors)
     small = fixed and all(tensor.numel() <= ATEN_GRAIN for tensor in tensors)
-    eager = () if small else BETTER_EAGER
-    table = {operator: each for operator, each in decompositions.items() if operator not in eager}
-    table |= loops.LOOPS if small else {}
+    for node in graph.graph.nodes:
+        if node.target is F.interpolate and fixed and not small:
+            node.target = _interpolate
+    if small:
+        table = decompositions | loops.LOOPS
+    else:
+        table = {operator: each for operator, each in decompositions.items() if operator not in BETTER_EAGER}
     settings |= {
-        "pattern_matcher": False,  # it gains nothing here, and drops the alpha of `(a @ b).add(c, alpha=...)`
+        "pattern_matcher": not small,  # its patterns lead back to library calls
         "graph_partition": False,
         "size_asserts": not fixed,  # else the first call's check has seen these very sizes
-        "post_grad_custom_post_pass": _EagerKernels(eager),
+        "post_grad_custom_post_pass": _Mending(small),
         "cpp.threads": 1 if small else -1,
         "cpp.min_chunk_size": 512 if small else max(512, ATEN_GRAIN // torch.get_num_threads()),
     }
@@ -47,20 +55,40 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     return _shortcut(compiled, recycles=small)
 
 
-class _EagerKernels(CustomGraphPass):
-    """Leaves some operators to torch's own kernels."""
+def _interpolate(*arguments: Any, **keywords: Any) -> Any:
+    """With its own backward pass. Traced as usual it is an index, and its gradient a scatter that is ten times slower."""
+    with no_python_dispatcher():
+        return F.interpolate(*arguments, **keywords)
 
-    def __init__(self, operators: Sequence[Any]) -> None:
-        self._operators = operators
+
+class _Mending(CustomGraphPass):
+    """Keeps Inductor from choices that are slower than eager."""
+
+    def __init__(self, small: bool) -> None:
+        self._small = small
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        for node in graph.nodes:
-            if node.target in self._operators:
+        for node in list(graph.nodes):
+            if node.target in BETTER_EAGER and not self._small:
                 node.meta["should_fallback"] = True
+            elif node.target in PICTURE_AT:
+                self._keep_channels_last(graph, node, PICTURE_AT[node.target])
+
+    def _keep_channels_last(self, graph: torch.fx.Graph, node: Any, index: int) -> None:
+        """With one channel, only that axis's stride tells the layouts apart, and Inductor would drop it."""
+        source, picture = node.args[index], node.args[index].meta["val"]
+        if picture.ndim == 4 and all(type(size) is int for size in picture.shape) and picture.shape[1] == 1:
+            *_, height, width = picture.shape
+            strides = [height * width, 1, width, 1]
+            with graph.inserting_before(node):
+                stored = graph.call_function(force_stride_order, (source, strides))
+                viewed = graph.call_function(aten.as_strided.default, (stored, list(picture.shape), strides))
+            stored.meta["val"] = viewed.meta["val"] = picture.new_empty_strided(picture.shape, strides)
+            node.update_arg(index, viewed)
 
     def uuid(self) -> Any:
         """Torch's cache does not look at the table of decompositions, so this stands for that too."""
-        return get_hash_for_files((__file__, loops.__file__), str(self._operators))
+        return get_hash_for_files((__file__, loops.__file__), str(self._small))
 
 
 def _shortcut(compiled: Any, recycles: bool) -> Callable[..., Any]:
