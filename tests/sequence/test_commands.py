@@ -239,3 +239,17 @@ def test_a_run_whose_scores_are_never_finite_says_so():
     assert main(["sequence", "train", *unbounded.split(), "--steps", "1", "--run", "run", "--quiet"]) == 0
     assert treadle.open("run").metrics["valid/loss"] is None
     assert "no validation score was finite" in Path("run/log.txt").read_text()
+
+
+def test_a_run_that_models_carriage_returns_keeps_them(monkeypatch):
+    Path("text.txt").write_bytes(LINE.replace("\n", "\r\n").encode() * 30)
+    settings = SMALL | {"data": "text.txt", "schedule": "constant"}
+    assert "\r" not in sequence.train(Train(**settings, steps=1, run=Path("new"))).config["symbols"]
+    with monkeypatch.context() as patched:  # as stored by the first release
+        patched.setattr(training, "models_returns", lambda settings: True)
+        sequence.train(Train(**settings, steps=1, run=Path("old")))
+    run = sequence.train(Train(**settings, steps=2, run=Path("old")))
+    assert run.step == 2 and "\r" in run.config["symbols"]
+    assert treadle.evaluate(**training.scoring(run) | {"model": run.load(Task.of(run).model())})["loss"] == (
+        pytest.approx(run.metrics["valid/loss"])
+    )

@@ -20,8 +20,8 @@ def write(files):
         Path(name).write_bytes(content)
 
 
-def contents(data):
-    found = corpus.load(data, 8000)
+def contents(data, returns=True):
+    found = corpus.load(data, 8000, returns=returns)
     return {name: sorted(example.tobytes() for example in found.examples(name)) for name in found.splits}
 
 
@@ -107,15 +107,25 @@ def test_chosen_alphabets():
 def test_text_as_people_save_it():
     text = "café\n" * 50
     write({name: text.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16")})
-    write({"packed": gzip.compress(text.encode()), "windows": text.replace("\n", "\r\n").encode()})
+    write({"packed": gzip.compress(text.encode())})
     assert contents("utf-8-sig") == contents("utf-8")
     for name in ("utf-16", "packed"):
         with pytest.raises(UsageError, match=f"{name} holds zero bytes"):
             corpus.load(name, 1).alphabet(None)
         assert len(corpus.load(name, 1).alphabet("bytes")) == 256
-    plain, windows = (corpus.load(name, 1) for name in ("utf-8", "windows"))
+    plain = corpus.load("utf-8", 1)
     assert plain.summary(plain.alphabet(None)) == "Bytes of text: 264 train, 6 valid, 30 test. 6 symbols."
-    assert "CRLF" in windows.summary(windows.alphabet(None))
+
+
+@pytest.mark.parametrize("mapped_from", [1, 2**24])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_any_line_end_reads_as_a_line_feed(end, mapped_from, monkeypatch):
+    monkeypatch.setattr(corpus, "MAPPED_FROM", mapped_from)
+    text = "café \x85\x0c\n" * 30_000  # long enough for a pair to straddle two buffers
+    other = text.replace("\n", end).encode("utf-8-sig")
+    write({"plain": text.encode(), "other": other})
+    assert contents("other", returns=False) == contents("plain")
+    assert corpus.load("other", 1, whole=True, returns=True).examples("train")[0].tobytes() == other[3:]
 
 
 @given(

@@ -4,16 +4,19 @@ import codecs
 import hashlib
 import heapq
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 
 from treadle import UsageError
 from treadle.recipes.sequence import audio
-from treadle.recipes.sequence.alphabet import Alphabet
+from treadle.recipes.sequence.alphabet import BLOCK, Alphabet
 from treadle.recipes.sequence.settings import BUILT_IN
 
 SPLITS = {
@@ -69,12 +72,14 @@ class Corpus:
         sizes = ", ".join(f"{sum(map(len, self.examples(name))):,} {name}" for name in ("train", "valid", "test"))
         if self.is_audio:
             return f"Frames of sound: {sizes}."
-        returns = " Carriage returns (CRLF line ends) count as symbols too." * (b"\r" in alphabet.symbols)
-        return f"Bytes of text: {sizes}. {len(alphabet)} symbols.{returns}"
+        return f"Bytes of text: {sizes}. {len(alphabet)} symbols."
 
 
-def load(data: str, rate: int, *, whole: bool = False) -> Corpus:
-    """Splits that the data lacks are cut from the end of its training part, unless it is wanted `whole`."""
+def load(data: str, rate: int, *, whole: bool = False, returns: bool = False) -> Corpus:
+    """Splits that the data lacks are cut from the end of its training part, unless it is wanted `whole`.
+
+    Every line of text ends in a line feed, unless carriage `returns` are to be kept.
+    """
     splits: dict[str, Examples]
     if data == BUILT_IN:
         from pydoc_data.topics import topics
@@ -84,7 +89,11 @@ def load(data: str, rate: int, *, whole: bool = False) -> Corpus:
     else:
         files = _find(Path(data).expanduser())
         is_audio = _is_audio([path for paths in files.values() for path in paths])
-        splits = {name: [(str(p), _read(p, rate if is_audio else None)) for p in ps] for name, ps in files.items()}
+        for path in chain.from_iterable(files.values()):
+            if not path.stat().st_size:
+                raise UsageError(f"{path} is empty")
+        read = partial(audio.read, rate=rate) if is_audio else partial(_read_text, returns=returns)
+        splits = {name: [(str(path), read(path)) for path in paths] for name, paths in files.items()}
     total = sum(len(elements) for _, elements in splits["train"])
     held = {"test": total - int(total * (1 - TEST_SHARE)), "valid": min(int(total * VALID_SHARE), MOST_VALID)}
     for name, count in held.items():
@@ -160,13 +169,15 @@ def _is_audio(paths: list[Path]) -> bool:
     return True in kinds
 
 
-def _read(path: Path, rate: int | None) -> np.ndarray:
-    size = path.stat().st_size
-    if not size:
-        raise UsageError(f"{path} is empty")
-    if rate:
-        return audio.read(path, rate)
-    text = np.memmap(path, np.uint8, "r") if size >= MAPPED_FROM else np.fromfile(path, np.uint8)
+def _read_text(path: Path, returns: bool) -> np.ndarray:
+    large = path.stat().st_size >= MAPPED_FROM
+    text = np.memmap(path, np.uint8, "r") if large else np.fromfile(path, np.uint8)
+    if not returns and any(b"\r" in text[start : start + BLOCK].tobytes() for start in range(0, len(text), BLOCK)):
+        # Text mode turns CRLF and CR into LF, and Latin-1 leaves every other byte as it is.
+        with path.open(encoding="latin-1") as lines, TemporaryFile("w+", encoding="latin-1") as copy:
+            shutil.copyfileobj(lines, copy)
+            copy.seek(0)
+            text = np.memmap(copy.buffer, np.uint8, "r") if large else np.fromfile(copy.buffer, np.uint8)
     mark = len(codecs.BOM_UTF8)
     return text[mark:] if text[:mark].tobytes() == codecs.BOM_UTF8 else text
 

@@ -25,7 +25,7 @@ SHOWN_TEXT, SHOWN_FRAMES, SHOWN_TEMPERATURE = 300, 2000, 0.8
 
 
 def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
-    found = corpus.load(settings.data, settings.sample_rate)
+    found = corpus.load(settings.data, settings.sample_rate, returns=models_returns(settings))
     data = training_data(settings, found.examples("train"))
     valid = scored_data(settings, found.examples("valid"), "validation", settings.valid_segments)
     test = scored_data(settings, found.examples("test"), "test")
@@ -62,7 +62,8 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
     """Scores the run's validation set. Other data is scored whole, unless it has a validation set of its own."""
     task = Task.of(run)
     settings = task.settings
-    found = corpus.load(data or settings.data, settings.sample_rate, whole=data is not None)
+    returns = b"\r" in task.alphabet.symbols
+    found = corpus.load(data or settings.data, settings.sample_rate, whole=data is not None, returns=returns)
     if found.is_audio != task.is_audio:
         raise treadle.UsageError(f"this run models {'sound' if task.is_audio else 'text'}, which {data} is not")
     found.checked(task.alphabet)
@@ -70,12 +71,25 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
     return evaluation(task, task.model(), scored_data(settings, examples, "validation", settings.valid_segments))
 
 
+def earlier_alphabet(settings: Train) -> Alphabet | None:
+    """That of the run which is continued, or else of the one whose weights it starts from."""
+    for folder in (settings.run, settings.init):
+        if folder and (folder / "run.json").is_file():
+            return Task.of(treadle.open(folder)).alphabet
+    return None
+
+
+def models_returns(settings: Train) -> bool:
+    """Whether the alphabet is known to hold a carriage return."""
+    if settings.alphabet is not None:
+        return settings.alphabet == "bytes" or "\r" in settings.alphabet
+    return (earlier := earlier_alphabet(settings)) is not None and b"\r" in earlier.symbols
+
+
 def choose_alphabet(settings: Train, found: corpus.Corpus) -> Alphabet:
-    """Weights from another run keep their meaning only with its alphabet. On resume, that run may be gone."""
-    if settings.init and settings.alphabet is None:
-        for folder in (settings.run, settings.init):
-            if folder and (folder / "run.json").is_file():
-                return found.checked(Task.of(treadle.open(folder)).alphabet)
+    """Weights from another run keep their meaning only with its alphabet."""
+    if settings.init and settings.alphabet is None and (earlier := earlier_alphabet(settings)):
+        return found.checked(earlier)
     return found.alphabet(settings.alphabet)
 
 
