@@ -255,6 +255,7 @@ def test_what_cannot_be_followed_is_refused():
         follow(run=train(run=False))
     with pytest.raises(treadle.UsageError, match="iterator"):
         treadle.follow(train(), counter(), distance, iter([torch.zeros(1)]))
+    assert not Path("run/validation").exists()
 
 
 def test_the_command_refuses_a_run_of_no_recipe(capsys):

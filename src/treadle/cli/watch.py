@@ -75,8 +75,6 @@ def report(settings: Reporting) -> None:
 
 
 def validate(settings: Validating) -> None:
-    if (settings.run / "run.json").exists():
-        package_of(treadle.open(settings.run))  # refuses before any checkpoint is held
     with Validator(settings.run, settings) as validator:
         run = validator.wait_for_run()
         recipe = package_of(run)

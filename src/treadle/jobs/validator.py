@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -87,7 +89,11 @@ class Validator:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         try:
-            if isinstance(error, Exception):
+            if isinstance(error, UsageError) and not (self.scores or "subject" in self._summary):  # refused before it ever began
+                shutil.rmtree(self.ledger.path)
+                with suppress(OSError):  # other validators may be there
+                    self.ledger.path.parent.rmdir()
+            elif isinstance(error, Exception):
                 self._publish(status="failed", error=f"{kind.__name__}: {error}")
             else:
                 self._publish(status="stopped" if error else "finished")

@@ -181,7 +181,8 @@ def _weights(checkpoint: Path, name: str | None, raw: bool) -> dict[str, Any]:
     modules = checkpoints.manifest(checkpoint)["modules"]
     name = name or (modules[0] if len(modules) == 1 else "model")
     if name not in modules:
-        raise UsageError(f"the run has no module {name!r}; name one of {', '.join(modules)}")
+        others = f"name one of {', '.join(modules)}" if modules else "its state holds none"
+        raise UsageError(f"the run has no module {name!r}; {others}")
     suffixes = [checkpoints.WEIGHTS, checkpoints.FROZEN, checkpoints.EXTRA] + [checkpoints.RAW] * raw
     contents = checkpoints.read(checkpoint, [checkpoints.file_name(name, suffix) for suffix in suffixes])
     return checkpoints.weights(contents, name, raw)
