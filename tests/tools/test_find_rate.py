@@ -59,6 +59,8 @@ def test_it_says_when_the_range_was_too_low_or_nothing_was_learned():
 def test_the_plot_needs_no_script_or_network_and_marks_the_lowest_point():
     found = bowl(10.0)
     page = found.write("plots/rates.html").read_text()
+    with pytest.raises(treadle.UsageError, match=r"must end in \.html"):
+        found.write("rates.png")
     assert found._repr_html_() in page and not re.search("<script|http", page)
     points = np.array([pair.split(",") for pair in re.findall('points="(.*?)"', page)[1].split()], float)
     share = np.log(found.limit / found.rates[0]) / np.log(found.rates[-1] / found.rates[0])

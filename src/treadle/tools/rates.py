@@ -59,7 +59,7 @@ def find_rate(
         raise UsageError(f"the rates must rise from a low above 0 to a finite high, not from {low!r} to {high!r}")
     if type(points) is not int or points < FEWEST_POINTS:
         raise UsageError(f"points must be a whole number of at least {FEWEST_POINTS}, not {points!r}")
-    Options.of({"score": loss} | keywords | {"steps": 1})
+    Options.of(keywords | {"steps": 1, "valid": None, "score": None})  # refuses a misspelt keyword
     if not isinstance(optimizer, Optimizer) or not optimizer.param_groups[0].get("lr"):
         raise UsageError("optimizer must be a torch Optimizer whose first group has a rate above 0")
     source, state = as_source(data), {} if state is None else state
@@ -124,6 +124,8 @@ class RateTest:
     def write(self, out: str | os.PathLike[str]) -> Path:
         """Write the plot as an offline HTML page."""
         out = Path(out).expanduser()
+        if out.suffix.lower() not in (".html", ".htm"):
+            raise UsageError(f"the plot is an HTML page, so its name must end in .html, not {out}")
         out.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(out, f'<!doctype html><meta charset="utf-8"><title>Rates</title>{self._repr_html_()}'.encode())
         return out
