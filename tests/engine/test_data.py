@@ -409,3 +409,10 @@ def test_several_data_sets_are_pointed_to_sets_and_zip(join):
     data = TensorDataset(*table())
     with pytest.raises(treadle.UsageError, match=r"treadle\.Sets.*treadle\.Zip"):
         train(False, valid=join([DataLoader(data), data]))
+
+
+def test_pandas_alone_is_told_to_give_numbers():
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1.0, 2.0], "b": [0, 1]})
+    for data in (frame, (frame[["a"]], frame["b"]), {"x": frame}):
+        with pytest.raises(treadle.UsageError, match="to_numpy"):
+            train(False, data)

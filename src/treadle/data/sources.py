@@ -32,6 +32,9 @@ def as_source(data: Any) -> Source:
         )
     if is_columns(data):
         return Arrays(data)
+    tables = items if isinstance(data, tuple | Mapping) else [data] if hasattr(data, "columns") else ()
+    if tables and all(hasattr(table, "iloc") for table in tables):
+        raise UsageError('a pandas table cannot be read by itself: give its numbers, as table.to_numpy("float32")')
     if not isinstance(data, str | bytes | Mapping):
         indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
         if indexable and not isinstance(data, list | tuple | range | IterableDataset):
