@@ -43,12 +43,13 @@ def test_it_ends_in_scores_and_one_report(whole, capsys):
     assert list(rows[0]) == ["model", "look", "density", "routes", "nocrash", "traffic_school"]
     assert [row["model"] for row in rows] == ["straight", "mimic", "untaught", "baseline"]
     assert list(rows[0].values())[1:] == ["seen", "empty", "3", str(1 / 3), str(1 / 3)]
-    assert treadle.open(whole).metrics["test/straight/seen/nocrash"] == 1 / 3
+    assert treadle.open(whole).metrics["test/mimic/seen/nocrash"] == float(rows[1]["nocrash"])
     (whole / "report.html").unlink()
     assert main(["report", str(whole)]) == main(["status", str(whole)]) == 0
     assert "finished" in capsys.readouterr().out
     page = (whole / "report.html").read_text()
     assert "33% (6%-79%)" in page and "data:image/gif" in page and "not CARLA figures" in page
+    assert "With --oracle" in page
 
 
 def test_the_students_differ_in_nothing_but_their_net_and_loss(whole):
@@ -105,11 +106,16 @@ def test_a_finished_run_does_nothing_again_and_refuses_changes(whole, monkeypatc
     assert scores(whole) == before and treadle.open(whole).status == "finished"
 
 
-def test_episodes_of_ones_own_are_not_collected_again(whole):
+def test_own_episodes_are_not_collected_again_and_a_student_drives_with_its_last_weights(whole, monkeypatch):
+    loaded, load = set(), treadle.Run.load
+    monkeypatch.setattr(stages.training, "write_predictions", lambda *arguments: None)
+    monkeypatch.setattr(
+        treadle.Run, "load", lambda run, model, which, raw: (loaded.add(which), load(run, model, which, raw=raw))
+    )
     flags = ALL.replace("straight mimic untaught baseline", "baseline").split()
     assert main([*flags, "--data", str(whole / "data"), "--run", "run"]) == 0
     assert not Path("run/data").exists() and os.listdir("run/stages") == ["baseline"]
-    assert scores("run") == scores(whole)[-1:]
+    assert scores("run") == scores(whole)[-1:] and loaded == {"last"}
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,7 @@ def test_an_oracle_run_has_the_experts_pedals(collected):
     state = junction.reset(Route(LEFT, "empty", "noon", True, (0,)))
     (controls,), experts = load_drivers("run")[1]([state], [junction.view]), expert(state, junction.view)
     assert controls[1:] == pytest.approx(experts[1:]) and controls.steer != experts.steer
+    assert load_drivers("run")[0] == "baseline+oracle"
 
 
 @pytest.mark.parametrize(

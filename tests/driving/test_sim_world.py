@@ -17,6 +17,7 @@ from treadle.recipes.driving.sim.interface import FOLLOW, LEFT, RIGHT, STRAIGHT,
 from treadle.recipes.driving.sim.junction import Junction
 from treadle.recipes.driving.sim.looks import LOOKS
 from treadle.recipes.driving.sim.scoring import attempt, attempts
+from treadle.recipes.driving.sim.settings import DENSITIES
 from treadle.recipes.driving.sim.testing import held_out_routes
 from treadle.recipes.driving.sim.traffic import Car, Walker
 
@@ -128,6 +129,10 @@ def test_the_first_hazard_is_the_one_that_a_search_of_the_whole_stretch_finds():
             gaps = abs(stretch[:, None] - places)
             ahead = gaps.argmin(0)[gaps.min(0) < 2.8] / 4
             assert path.first_ahead(start / 4, places.tolist(), 2.8, 33) == ahead[ahead > 2.5].min(initial=np.inf)
+
+
+def test_densities_share_no_route():
+    assert len({one.seed for density in DENSITIES for one in held_out_routes(6, ["noon"], density, 0)}) == 18
 
 
 def test_held_out_routes_never_start_where_others_do():

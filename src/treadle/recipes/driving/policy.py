@@ -20,6 +20,8 @@ class Policy:
         self._settings, self._device = settings_of(run), treadle.pick_device(device)
         self._model = trained(run, checkpoint).to(self._device)
         self.kind, self.oracle = self._settings.model, self._settings.oracle
+        untaught = self.kind == "mimic" and not self._settings.taught
+        self.name = ("untaught" if untaught else self.kind) + "+oracle" * self.oracle
         self.needs_masks = self.kind == "squeeze"
         self.needs_rgb = not self.needs_masks
 

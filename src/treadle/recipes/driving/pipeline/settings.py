@@ -65,7 +65,7 @@ class Pipeline(Small):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "teacher_steps")
-        self.models, self.looks, self.densities = map(_once, (self.models, self.looks, self.densities))
+        self.models, self.looks, self.densities = _once(self.models), _once(self.looks), _once(self.densities)
         # Whatever a later stage would refuse is refused before the first begins.
         self.collecting(Path())
         self.driving("expert")
@@ -103,7 +103,8 @@ class Pipeline(Small):
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(Driving)}
         values |= {"data": self.data or str(self.collecting(folder).out), "run": stage(folder, name)}
         # The folder may have been moved. The engine still compares the samples and the embeddings by their contents.
-        return Driving(**values | owns[name] | {"allow": ["config.data", "config.teacher"]})
+        values["allow"] = ["config.data", "config.teacher"]
+        return Driving(**values | owns[name])
 
     def driving(self, driver: str) -> Drive:
         return Drive(driver=driver, routes=self.routes, looks=self.looks, densities=self.densities, seed=self.seed)

@@ -39,6 +39,7 @@ class Stages:
 
     def run(self) -> "treadle.Run":
         settings, stages = self._settings, list(self._stages())
+        reporter = treadle.Reporter(minutes=0.5)
         self._loop = treadle.Loop(
             state=self._state,
             steps=len(stages),
@@ -49,8 +50,7 @@ class Stages:
             quiet=True,  # the networks have the progress bar
             config=settings.compared(),
             notes={"recipe": "driving all", "settings": settings.saved()},
-            sinks=[treadle.Reporter(minutes=0.5)],
-            log=1,
+            sinks=[reporter],
         )
         with self._loop as loop:
             assert loop.run.path
@@ -61,11 +61,11 @@ class Stages:
                 self._say(f"Stage {step.number} of {len(stages)}: {name}.")
                 work()
                 summary.write(self._folder, settings, self._scores)
-                step.log({"stage": name})
+                reporter.refresh()
                 if step.number == len(stages):
-                    loop.record(summary.totals(self._scores))
+                    loop.record(summary.totals([each for each in self._scores if each.model not in BUILT_IN]))
             summary.write(self._folder, settings, self._scores)  # a finished run gets back what was deleted
-            self._say(summary.as_text(self._scores))
+            self._say(summary.as_text(settings, self._scores))
             self._say(f"See {self._folder / 'report.html'} and {self._folder / summary.SCORES}.")
         return loop.run
 
@@ -106,7 +106,9 @@ class Stages:
         animation.record(self._simulators[0], route, self._drivers(name), self._folder / summary.FILM)
 
     def _drivers(self, name: str) -> Drivers:
-        return load_drivers(name if name in BUILT_IN else str(stage(self._folder, name)))[1]
+        # A mimic's valid/loss is mostly about embeddings, so each student's best would be chosen by another rule.
+        checkpoint = "best" if name == "teacher" else "last"
+        return load_drivers(name if name in BUILT_IN else str(stage(self._folder, name)), checkpoint)[1]
 
     @property
     def _scores(self) -> list[Score]:

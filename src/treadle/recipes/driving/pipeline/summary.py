@@ -14,10 +14,6 @@ from treadle.recipes.driving.sim.settings import Density, Looks
 
 SCORES, FILM = Path("outputs/scores.csv"), Path("outputs/drive.gif")
 COLUMNS = ("model", "look", "density", "routes", "nocrash", "traffic_school")
-CAUTION = (
-    "Success on held-out routes, with 95% intervals that cover the choice of routes and not of the training seed. "
-    "These scores are from Treadle's small simulator: they are not CARLA figures."
-)
 
 
 def write(folder: Path, settings: Pipeline, scores: Sequence[Score]) -> None:
@@ -28,7 +24,7 @@ def write(folder: Path, settings: Pipeline, scores: Sequence[Score]) -> None:
         writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
         writer.writeheader()
         writer.writerows(map(asdict, scores))
-    road = treadle.Section("On the road").text(CAUTION)
+    road = treadle.Section("On the road").text(_caution(settings))
     if (folder / FILM).exists():
         road.animation(folder / FILM, title="The first route: {}, {} look, {} traffic".format(*filmed(settings)))
     road.table(map(_row, _by_look(scores)), title="Over all densities")
@@ -45,10 +41,17 @@ def totals(scores: Sequence[Score]) -> dict[str, float]:
     return {f"test/{each.model}/{each.look}/{rule}": getattr(each, rule) for each in _by_look(scores) for rule in rules}
 
 
-def as_text(scores: Sequence[Score]) -> str:
+def as_text(settings: Pipeline, scores: Sequence[Score]) -> str:
     rows = [_row(each) for each in (*scores, *_by_look(scores))]
     line = "{:<10}{:<8}{:<9}{:>6}  {:<18}{:<18}{:>10}{:>6}{:>10}".format
-    return "\n".join([line(*rows[0]), *(line(*row.values()) for row in rows), CAUTION])
+    return "\n".join([line(*rows[0]), *(line(*row.values()) for row in rows), _caution(settings)])
+
+
+def _caution(settings: Pipeline) -> str:
+    return (
+        "Success on held-out routes, with 95% intervals that cover the choice of routes and not of the training seed. "
+        "These scores are from Treadle's small simulator: they are not CARLA figures."
+    ) + " With --oracle the networks only steer: the pedals are the expert's." * settings.oracle
 
 
 def _by_look(scores: Sequence[Score]) -> list[Score]:
@@ -68,8 +71,8 @@ def _training(folder: Path, settings: Pipeline) -> "treadle.Section":
             run = treadle.open(stage(folder, name))
             scored = [row for row in run.rows() if metric in row]
             lines[name] = [row["step"] for row in scored], [row[metric] for row in scored]
-            facts = {"steps": run.step, "seconds": run.metrics.get("time/seconds"), metric: run.metrics.get(metric)}
-            rows.append({"model": name, **facts, "its own report": f"{stage(Path(), name)}/report.html"})
+            page = f"{stage(Path(), name)}/report.html"
+            rows.append({"model": name, "steps": run.step, metric: run.metrics.get(metric), "its own report": page})
     if not rows:
         return section.text("No network has been trained.")
     return section.table(rows).chart(lines=lines, x="step", title="Error of the controls on held-out episodes")

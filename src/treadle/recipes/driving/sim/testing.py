@@ -10,14 +10,15 @@ from treadle.recipes.driving.sim.animation import record
 from treadle.recipes.driving.sim.drivers import load_drivers
 from treadle.recipes.driving.sim.interface import TURNS, Route, Simulator
 from treadle.recipes.driving.sim.scoring import Score, attempts, score
-from treadle.recipes.driving.sim.settings import Density, Drive
+from treadle.recipes.driving.sim.settings import DENSITIES, Density, Drive
 
 _ROW = "{:<8}{:<9}{:<18}{:<18}{:>10}{:>6}{:>10}"
 
 
 def held_out_routes(count: int, looks: list[str], density: Density, seed: int) -> list[Route]:
-    """The same starts and goals in every look and density."""
-    return [Route(TURNS[n % 3], density, looks[n // 3 % len(looks)], True, (1, seed, n)) for n in range(count)]
+    """Seen and unseen looks share their routes. Each density has its own, so that their scores can be pooled."""
+    seeds = [(1, seed, n, DENSITIES.index(density)) for n in range(count)]
+    return [Route(TURNS[n % 3], density, looks[n // 3 % len(looks)], True, seeds[n]) for n in range(count)]
 
 
 def drive(simulator: Simulator, settings: Drive, others: Sequence[Simulator] = ()) -> list[Score]:
