@@ -85,6 +85,10 @@ def test_killed_stopped_and_moved_it_ends_the_same(whole, monkeypatch, capsys):
     assert main(["resume", "first"]) == 130
     assert treadle.open("first").status == "stopped" and 0 < treadle.open("first/stages/mimic").step < 6
     shutil.move("first", "moved")
+    for name in ("data", "stages/teacher"):
+        shutil.move(f"moved/{name}", "aside")
+        assert f"{name} is gone" in refusal(capsys, "resume moved")
+        shutil.move("aside", f"moved/{name}")
     assert main(["resume", "moved"]) == 130 and len(scores("moved")) == 2
     assert main([*ALL.split(), "--run", "moved"]) == 0
     assert scores("moved") == scores(whole)
@@ -128,6 +132,7 @@ def test_own_episodes_are_not_collected_again_and_a_student_drives_with_its_last
         ("--pretrained imagenet", "needs --trunk"),
         ("--conv.strides 9 9 9 9", "leave nothing"),
         ("--data nowhere", "no folder nowhere"),
+        ("--valid nowhere", "no folder nowhere"),
         ("--model mimic", "does not take"),
         ("--ranks 2", "does not take"),
     ],

@@ -20,16 +20,18 @@ from treadle.recipes.driving.sim.settings import Density, Looks
 from treadle.recipes.driving.sim.testing import held_out_routes
 
 EPISODES_A_STEP = 18  # a signal waits for the step's end
+KEEPING = "To keep recorded episodes, give the new one --data RUN/data"
 
 
 def run(settings: Pipeline) -> "treadle.Run":
-    settings = settings.settled() if settings.data else settings
+    settled = dataclasses.replace(settings, data=settings.data or ".").settled()  # RUN/data does not exist yet
+    settings = dataclasses.replace(settled, data=settings.data and settled.data)
     for name in settings.trained:
         training.new_model(settings.training(name, Path()))  # refuses a network that cannot be built
     try:
         return Stages(settings).run()
     except treadle.Changed as error:  # no change can be allowed, as earlier stages would not follow it
-        raise treadle.UsageError(str(error).partition(", or accept them")[0]) from None
+        raise treadle.UsageError(str(error).partition(", or accept them")[0] + f". {KEEPING}") from None
 
 
 class Stages:
@@ -56,6 +58,7 @@ class Stages:
             assert loop.run.path
             self._folder = loop.run.path
             self._say(f"{self._folder}: {loop.run.step} of {len(stages)} stages are done.")
+            self._refuse_deleted([name for name, _ in stages[loop.run.step :]])
             for step in loop:
                 name, work = stages[step.number - 1]
                 self._say(f"Stage {step.number} of {len(stages)}: {name}.")
@@ -64,7 +67,7 @@ class Stages:
                 reporter.refresh()
                 if step.number == len(stages):
                     loop.record(summary.totals([each for each in self._scores if each.model not in BUILT_IN]))
-            summary.write(self._folder, settings, self._scores)  # a finished run gets back what was deleted
+            summary.write(self._folder, settings, self._scores)  # a finished run gets back a deleted scores.csv
             self._say(summary.as_text(settings, self._scores))
             self._say(f"See {self._folder / 'report.html'} and {self._folder / summary.SCORES}.")
         return loop.run
@@ -73,7 +76,7 @@ class Stages:
         settings = self._settings
         if settings.trained and not settings.data:
             for count in (*range(EPISODES_A_STEP, settings.episodes, EPISODES_A_STEP), settings.episodes):
-                yield f"collect: {count} of {settings.episodes} episodes", partial(self._collect, count)
+                yield f"collect: up to episode {count} of {settings.episodes}", partial(self._collect, count)
         for name in settings.trained:
             if name == "mimic":
                 yield "embed", self._embed
@@ -82,6 +85,16 @@ class Stages:
             for look, density in product(settings.looks, settings.densities):
                 yield f"drive: {name}, {look}, {density}", partial(self._drive, name, look, density)
         yield "record a drive", self._record
+
+    def _refuse_deleted(self, left: list[str]) -> None:
+        """What a stage that is done made must still be there for those that are left."""
+        kinds = {name.partition(":")[0] for name in left}
+        needed = [stage(self._folder, name) for name in self._settings.trained if left and f"train: {name}" not in left]
+        if "train" in kinds and "collect" not in kinds and not self._settings.data:
+            needed.append(self._settings.collecting(self._folder).out)
+        for path in needed:
+            if not path.exists():
+                raise treadle.UsageError(f"{path} is gone, and later stages need it: put it back, or use a new --run")
 
     def _collect(self, count: int) -> None:
         settings = dataclasses.replace(self._settings.collecting(self._folder), episodes=count)

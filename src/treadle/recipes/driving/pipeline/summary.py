@@ -27,7 +27,8 @@ def write(folder: Path, settings: Pipeline, scores: Sequence[Score]) -> None:
     road = treadle.Section("On the road").text(_caution(settings))
     if (folder / FILM).exists():
         road.animation(folder / FILM, title="The first route: {}, {} look, {} traffic".format(*filmed(settings)))
-    road.table(map(_row, _by_look(scores)), title="Over all densities")
+    if len(settings.densities) > 1:
+        road.table(map(_row, _by_look(scores)), title="Over all densities")
     road.table(map(_row, scores), title="By density").save(folder)
 
 
@@ -42,7 +43,7 @@ def totals(scores: Sequence[Score]) -> dict[str, float]:
 
 
 def as_text(settings: Pipeline, scores: Sequence[Score]) -> str:
-    rows = [_row(each) for each in (*scores, *_by_look(scores))]
+    rows = [_row(each) for each in (*scores, *_by_look(scores) * (len(settings.densities) > 1))]
     line = "{:<10}{:<8}{:<9}{:>6}  {:<18}{:<18}{:>10}{:>6}{:>10}".format
     return "\n".join([line(*rows[0]), *(line(*row.values()) for row in rows), _caution(settings)])
 
