@@ -89,7 +89,8 @@ class Validator:
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         try:
-            if isinstance(error, UsageError) and not (self.scores or "subject" in self._summary):  # refused before it ever began
+            began = self.scores or "subject" in self._summary
+            if isinstance(error, UsageError) and not began:
                 shutil.rmtree(self.ledger.path)
                 with suppress(OSError):  # other validators may be there
                     self.ledger.path.parent.rmdir()
