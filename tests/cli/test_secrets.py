@@ -87,6 +87,7 @@ def test_a_job_does_not_repeat_a_secret_from_its_error(repository):
 
 def test_a_new_token_is_no_change_even_to_a_run_that_stored_the_old_one():
     train({"token": SECRET["config"], "data": ADDRESS})
+    assert "neither stored nor compared: token, data." in Path("run/log.txt").read_text()
     record = json.loads(Path("run/run.json").read_text())
     record["identity"] |= {"config.token": SECRET["config"], "config.data": ADDRESS}
     Path("run/run.json").write_text(json.dumps(record))

@@ -355,6 +355,7 @@ def test_init_takes_weights_and_nothing_else(source):
         ({"patience": 2}, "need valid="),
         ({"log": "often"}, "no trigger"),
         ({"hooks": [3]}, "a hook is"),
+        ({"sinks": [treadle.Reporter]}, "not its class"),
         ({"clip": {"other": 1}}, "clip names 'other'"),
         ({"schedule": treadle.Cosine(), "steps": float("inf")}, "length"),
         ({"schedule": lr_scheduler.StepLR(SGD(net().parameters()), 1)}, "PerStep"),

@@ -89,6 +89,8 @@ class Options:
         self.log, self.validate, self.save = map(as_trigger, (self.log, self.validate, self.save))
         self.hooks, self.sinks, self.allow = map(listed, (self.hooks, self.sinks, self.allow))
         for sink in self.sinks:
+            if isinstance(sink, type):
+                raise UsageError(f"a sink is an object, not its class: give {sink.__name__}()")
             if not callable(sink):
                 raise UsageError(f"a sink is called with each row, but {sink!r} cannot be called")
 

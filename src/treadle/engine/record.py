@@ -31,11 +31,14 @@ class Record:
         self._session, self._previous, self._checks_calls = session, previous, loss is None
         options, recorder = session.options, session.recorder
         self.keep: Any = options.keep or previous.get("settings", {}).get("keep", KEEP)
-        self.config = masked(as_json({} if options.config is None else options.config))
+        config = as_json({} if options.config is None else options.config)
+        self.config = masked(config)
         if not isinstance(self.config, dict):
             raise UsageError(
                 f"config must be a dict, a dataclass or a namespace, not a {type(options.config).__name__}"
             )
+        kept = flat(self.config)
+        self.hidden = [name for name, value in flat(config).items() if value != kept.get(name)]
         names = {optimizer: name for name, optimizer in session.state.optimizers.items()}
         self._clip: Any = options.clip
         if isinstance(options.clip, Mapping):

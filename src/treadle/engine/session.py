@@ -167,6 +167,8 @@ class Session:
 
     def _say_caveats(self) -> None:
         source, wanted = self.feed.source, self.options.batch_size
+        if hidden := ", ".join(self.record.hidden):
+            self.console.say(f"Note: what looks secret in the config is neither stored nor compared: {hidden}.")
         if source.caveat:
             self.console.say(f"Note: {source.caveat}.")
         if wanted and source.batch_size not in (None, wanted):

@@ -20,8 +20,13 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def whole_file(path: Path, mode: str = "wb", *, durable: bool = True, **keywords: Any) -> Iterator[IO[Any]]:
+def whole_file(
+    path: str | os.PathLike[str], mode: str = "wb", *, durable: bool = True, **keywords: Any
+) -> Iterator[IO[Any]]:
     """Open a file that takes its name only once it is written to the end. With `durable`, it survives a power cut."""
+    if not mode.startswith("w"):
+        raise UsageError(f'a whole file is written afresh, so mode must be "w" or "wb", not {mode!r}')
+    path = Path(path)
     draft = path.with_name(f".{path.name[:60]}.{os.urandom(6).hex()}.draft")
     try:
         with draft.open(mode, **keywords) as file:
