@@ -1,9 +1,12 @@
 """Planted secrets must be in no byte of a run's folder or its report."""
 
 import json
+import random
 import subprocess
 import sys
+from base64 import b64encode
 from pathlib import Path
+from uuid import UUID
 
 import pytest
 import torch
@@ -105,12 +108,37 @@ def test_what_only_sounds_like_a_secret_is_kept(monkeypatch):
         "model": "hf_pretrained_gpt2_with_a_rather_long_name",
         "data": ["abfs://container@account/data", "https://example.invalid/a@2x.png?version=2"],
         "line": "token = self.tokenizer.eos_token",
+        "pad_token": "reserved_special_token_0",
+        "DATA_KEY": "datasets/2024/train-v2.parquet",
+        "cache": {"key": "ImageNet-224-v2-aug3", "folder": "/data/key=2024-01-01/part/x.npz"},
+        "corpus": "sk-wikipedia-2024-cleaned-and-deduplicated",
     }
     assert masked(config) == config
     monkeypatch.setattr(sys, "argv", ["a.py", "--pad-token", "<pad>", "--secret", "--seed=1", "--password", "a"])
     assert command() == [*sys.argv[:-1], "***"] and redacted("a loss") == "a loss"
 
 
-@given(st.lists(st.sampled_from(["password", "token", "=", ": ", '"', "'", "https://", "@", " ", "a", "A1" * 8])))
+@pytest.mark.parametrize(
+    "line",
+    [
+        'token: str = "X"',
+        "password: str | None = 'X'",
+        'if password == "X":',
+        "python train.py --hub-token X --seed 1",
+        "Command ['login', '--password', 'X'] failed",
+        "SECRET_KEY = 'X'",
+    ],
+)
+def test_a_secret_is_masked_as_code_and_scripts_spell_it(line):
+    assert masked(line.replace("X", SECRET["literal"])) == line.replace("X", "***")
+
+
+def test_random_tokens_do_not_pass_for_words():
+    draw = random.Random(0).randbytes
+    tokens = [token for _ in range(300) for token in (str(UUID(bytes=draw(16))), b64encode(draw(30)).decode())]
+    assert masked({"token": tokens, "api_key": "team-key-2024-spring"}) == {"token": ["***"] * 600, "api_key": "***"}
+
+
+@given(st.lists(st.sampled_from(["password", "token", "--", "=", ": ", '"', "'", "https://", "@", " ", "a", "A1" * 8])))
 def test_masking_twice_changes_nothing(words):
     assert masked(once := masked("".join(words))) == once

@@ -11,16 +11,20 @@ MASK = "***"
 SHORTEST_KNOWN = 8
 """A shorter secret is masked only beside its name, as it may well be a part of other words."""
 
-_PASSWORD = r"pass(?:word|wd|phrase)|secret"
-_TOKEN = r"token|credential|signature|\bsig|authorization|(?:api|access|secret|private|wandb|\b)[_-]?key|(?-i:_KEY)"
-# What sets a real token apart from eos_token="<|endoftext|>", or from token = self.tokenizer.eos_token.
-_RANDOM = re.compile(r"(?:Bearer |Basic )?(?=.*[A-Z0-9])[\w%+/=.~-]{16,}", re.ASCII)
-_NAME = re.compile(rf"(?:({_PASSWORD})|{_TOKEN})$", re.IGNORECASE)
+_PASSWORD = r"pass(?:word|wd|phrase)|secret(?:[_-]?key)?"
+_KEY = r"(?:api|access|auth|private|wandb)[_-]?(?:key|token)s?|authorization"
+_VAGUE = r"token|credential|signature|\bsig|\b_?key|(?-i:_KEY)"
+"""These name other things too, such as eos_token="<|endoftext|>" or DATA_KEY="sets/2024/train.npz"."""
+_NAMES = f"({_PASSWORD})|({_KEY})|{_VAGUE}"
+_NAME = re.compile(f"(?:{_NAMES})$", re.IGNORECASE)
+_TOKEN = re.compile(r"(?:Bearer |Basic )?(?=.*[A-Z0-9])[\w%+/=.~-]{16,}", re.ASCII)
+_WORD = re.compile(r"(?:(?:[A-Z]?[a-z]{2,}+)++|[A-Z]++|[a-z])?\d{0,8}[A-Za-z]?")
 _NAMED_VALUE = re.compile(
-    rf"""(?P<name>{_PASSWORD}|{_TOKEN})["'\]]* *[=:] *["']?"""
+    rf"""(?P<name>{_NAMES})(?:: *(?:str|Optional)[\w\[\]| ]{{0,20}}=|["'\]]* *(?:==?|:)) *["']?"""
     r"""(?P<value>(?<=")[^"\n]+|(?<=')[^'\n]+|(?:Bearer |Basic )?[^\s"'&,;)]+)""",
     re.IGNORECASE,
 )
+_FLAG = re.compile(r"""(?<![\w-])(?P<name>--[\w-]+)(?: +|["'], *)["']?(?P<value>[^\s"'-][^\s"']*)""")
 _SIGN_IN = re.compile(r"""(?<=://)(?:(?<=http://)|(?<=https://)|(?=[^\s/@]*:))[^\s/?"']+(?=@)""")
 _ISSUED = re.compile(r"\b(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|github_pat_\w{40,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16})")
 
@@ -35,7 +39,8 @@ def masked(value: Any, name: str = "") -> Any:
         return value
     if _is_secret(name, value):
         return MASK
-    return _NAMED_VALUE.sub(_mask_value, _ISSUED.sub(MASK, _SIGN_IN.sub(MASK, value)))
+    value = _ISSUED.sub(lambda found: found[0] if _is_words(found[0]) else MASK, _SIGN_IN.sub(MASK, value))
+    return _FLAG.sub(_mask_value, _NAMED_VALUE.sub(_mask_value, value))
 
 
 def redacted(text: str) -> str:
@@ -66,8 +71,17 @@ def _flags(words: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    found = _NAME.search(name)
-    return bool(found and value and (found[1] or _RANDOM.fullmatch(value)))
+    if not (found := _NAME.search(name)) or not value:
+        return False
+    password, key = found.groups()
+    return bool(password or (_TOKEN.fullmatch(value) and (key or not _is_words(value))))
+
+
+def _is_words(text: str) -> bool:
+    """Whether it is words and numbers joined as in a name or a path, which a random token hardly ever is."""
+    parts = re.split(r"[_./=-]", text)
+    is_hex = re.fullmatch(r"[\da-f-]+", text, re.IGNORECASE)  # a UUID's parts can pass for words
+    return not is_hex and len(parts) > 1 and all(map(_WORD.fullmatch, parts))
 
 
 def _mask_value(found: re.Match[str]) -> str:
