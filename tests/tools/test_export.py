@@ -188,6 +188,33 @@ def test_keywords_several_outputs_and_a_free_length():
     close(loaded("m.onnx")(**inputs), [torch.tensor([24.0]), torch.tensor([3.0])])
 
 
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+
+    def forward(self, batch):
+        return self.encoder(batch["x"], src_key_padding_mask=batch["padding"])
+
+
+def test_a_transformer_with_padding_in_a_dict():
+    model, batch = (
+        Tagger().eval(),
+        {"x": torch.randn(3, 5, 4), "padding": torch.arange(5) > torch.arange(1, 4)[:, None]},
+    )
+    treadle.export(model, (batch,), "m.pt2", free=(0, 1))
+    close(loaded("m.pt2")(batch=batch), [model(batch)])
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_an_output_may_have_an_inputs_name_and_the_config_keeps_every_number():
+    x, config = torch.ones(3, 2), {"means": torch.arange(2000.0), "scale": np.float32(1.5)}
+    treadle.export(Calling(lambda x: {"x": x.add_(1) * 2}), x, "m.onnx", config=config)
+    file = onnx.load("m.onnx")
+    assert [each.name for each in (*file.graph.input, *file.graph.output)] == ["x", "x_out"] and x.sum() == 6
+    assert json.loads(file.metadata_props[0].value) == {"means": list(range(2000)), "scale": 1.5}
+
+
 @pytest.mark.parametrize(
     ("model", "out", "keywords", "message"),
     [
@@ -202,6 +229,9 @@ def test_keywords_several_outputs_and_a_free_length():
         (Calling(lambda x: x + torch.rand_like(x)), "m.onnx", {}, r"does not answer .* \[3, 4\]"),
         (Calling(lambda x: x if x.shape[0] == 1 else 2 * x), "m.pt2", {}, r"does not answer .* \[1, 4\]"),
         (Calling(lambda x: x if x.shape[0] > 2 else 2 * x), "m.onnx", {}, "does not answer"),
+        (Calling(lambda x: torch.rand_like(x).masked_fill(torch.arange(4) < 3, -1e9)), "m.pt2", {}, "does not answer"),
+        (net(), "m.pt2", {"example": {"x": torch.ones(3, 4)}}, r"fails on the example.*'x'.*give \(example,\)"),
+        (net(), "m.pt2", {"example": torch.ones(3, 4).double()}, "fails on the example.*same dtype"),
         (Calling(torch.special.airy_ai), "m.onnx", {}, "no ONNX form.*airy_ai"),
     ],
 )

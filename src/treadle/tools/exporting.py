@@ -3,7 +3,8 @@
 import io
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from treadle.engine.identity import as_json
 from treadle.engine.state import modes_kept
 from treadle.errors import UsageError
 from treadle.runs.files import write_bytes
@@ -20,6 +22,8 @@ from treadle.runs.weights import unwrapped
 from treadle.trees import on_tensors, tensors_in
 
 WEIGHTS, PROGRAM, ONNX = SUFFIXES = (".safetensors", ".pt2", ".onnx")
+MASKED = -1e4
+"""Logits at or below this are taken to be masked out."""
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 """A call's arguments and keywords."""
 
@@ -45,12 +49,8 @@ def export(
     build = _build_program
     if suffix == ONNX:
         from treadle.tools.onnx import build
-    with modes_kept([model]), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        model.eval()
-        outputs = model(*inputs[0], **inputs[1])
-        if not tensors_in(outputs):
-            raise UsageError(f"the model must return tensors, not a {type(outputs).__name__}")
-        names = list(outputs) if isinstance(outputs, Mapping) else []
+    with modes_kept([model]), torch.no_grad(), torch.random.fork_rng(devices=[]), _plain_attention():
+        names = _output_names(model.eval(), inputs)
         content, call = build(_traced(model, inputs, free), _as_json(config), names)
         for trial in (inputs, *(_resized(inputs, free, length) for length in (_single, _other) if free)):
             _compare(model, call, trial)
@@ -74,7 +74,7 @@ def format_of(out: Path) -> str:
 
 
 def _as_json(config: Any) -> str:
-    return json.dumps({} if config is None else config, default=str)
+    return json.dumps({} if config is None else as_json(config))
 
 
 def _write(out: Path, content: bytes) -> Path:
@@ -91,6 +91,31 @@ def _check_inputs(model: nn.Module, inputs: Inputs, free: Sequence[int]) -> None
         raise UsageError(f"free must list axes of the first tensor, whose shape is {list(tensors[0].shape)}: {free!r}")
     if not all(tensor.is_cpu for tensor in (*tensors, *model.parameters(), *model.buffers())):
         raise UsageError("the model and the example must be on the CPU, where the file is checked: use .cpu()")
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """A TransformerEncoder's fast path zeroes the padded places, which a traced one does not."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def _output_names(model: nn.Module, inputs: Inputs) -> list[str]:
+    arguments, keywords = on_tensors(torch.clone, inputs)
+    try:
+        outputs = model(*arguments, **keywords)
+    except Exception as error:
+        raise UsageError(
+            f"the model fails on the example: {gist(error)}. An example is a batch of inputs without the labels. "
+            "A tuple or dict is spread over the model's arguments: to pass it as one, give (example,)"
+        ) from error
+    if not tensors_in(outputs):
+        raise UsageError(f"the model must return tensors, not a {type(outputs).__name__}")
+    return list(map(str, outputs)) if isinstance(outputs, Mapping) else []
 
 
 def _shared_axes(tensor: Tensor, first: Tensor, free: Sequence[int]) -> list[int]:
@@ -160,7 +185,7 @@ def _compare(model: nn.Module, call: Callable[..., Any], inputs: Inputs) -> None
 
     try:
         for expected, answer in zip(outputs_of(model), outputs_of(call), strict=True):
-            torch.testing.assert_close(answer, expected, rtol=0, atol=_tolerance(expected), equal_nan=True)
+            torch.testing.assert_close(answer, expected, rtol=0, atol=_tolerance(answer, expected), equal_nan=True)
     except Exception as error:
         words = " ".join(str(error).split())
         raise UsageError(
@@ -168,9 +193,10 @@ def _compare(model: nn.Module, call: Callable[..., Any], inputs: Inputs) -> None
         ) from error
 
 
-def _tolerance(expected: Tensor) -> float:
-    """Half the digits of the type, at most those of float32, at the scale of the largest value."""
+def _tolerance(answer: Tensor, expected: Tensor) -> float:
+    """Half the digits of the type, at most those of float32, at the scale of the largest value that is not masked."""
     if not expected.is_floating_point() or not expected.numel():
         return 0
     precision = max(torch.finfo(expected.dtype).eps, torch.finfo(torch.float32).eps)
+    expected = expected.masked_fill((expected <= MASKED) & (expected == answer), 0)
     return precision**0.5 * expected.nan_to_num(0, 0, 0).abs().max().item()

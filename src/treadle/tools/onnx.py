@@ -30,6 +30,7 @@ def build(program: ExportedProgram, config: str, names: list[str]) -> tuple[byte
     count = len(program.graph_signature.user_outputs)
     if len(names) != count:
         names = ["output"] if count == 1 else [f"output_{place}" for place in range(count)]
+    names = [f"{name}_out" if name in program.graph_signature.user_inputs else name for name in names]
     try:
         with _hushed():
             converted = torch.onnx.export(program, output_names=names, verbose=False)
