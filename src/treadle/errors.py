@@ -13,7 +13,7 @@ EXTRAS = {
     "driving": ["highway-env>=1.12"],
     "hub": ["huggingface-hub"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
-    "mlflow": ["mlflow-skinny"],
+    "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],
     "wandb": ["wandb"],
 }
 """As in pyproject.toml."""
