@@ -132,7 +132,10 @@ class RateTest:
 
     def __repr__(self) -> str:
         if self.limit is None:
-            return f"The loss did not fall at any rate from {self.rates[0]:.2g} to {self.rates[-1]:.2g}."
+            return (
+                f"The loss did not fall by more than its noise at any rate from {self.rates[0]:.2g} to "
+                f"{self.rates[-1]:.2g}. A larger batch_size or accumulate gives less noise."
+            )
         words = f"Suggested rate {self.suggestion:.2g}. The loss was lowest at {self.limit:.2g}"
         falling = not self.diverged and self.limit >= self.rates[-SMOOTHED]
         return words + (", and had not begun to rise: try a larger high=." if falling else ".")
