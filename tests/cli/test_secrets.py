@@ -142,3 +142,14 @@ def test_random_tokens_do_not_pass_for_words():
 @given(st.lists(st.sampled_from(["password", "token", "--", "=", ": ", '"', "'", "https://", "@", " ", "a", "A1" * 8])))
 def test_masking_twice_changes_nothing(words):
     assert masked(once := masked("".join(words))) == once
+
+
+def test_a_validators_error_is_masked():
+    def loss(model, batch):
+        raise OSError(f"cannot reach {ADDRESS}")
+
+    run = train({})
+    with pytest.raises(OSError, match="cannot reach"):
+        treadle.follow(run, torch.nn.Linear(1, 1), loss, torch.ones(2, 1), quiet=True)
+    stored = Path("run/validation/valid/status.json").read_text()
+    assert "cannot reach" in stored and not any(secret in stored for secret in SECRET.values())

@@ -35,7 +35,6 @@ def test_values_read_as_people_write_them():
         "e": Range(0.0001, 0.1, log=True),
         "f": Choices(["007"]),
     }
-    assert repr(parse_space(["a=True,False,1.,.5e-3,+1"])["a"].values) == "[True, False, 1.0, 0.0005, 1]"
 
 
 @given(st.lists(st.recursive(st.integers() | st.booleans() | st.text(), st.lists, max_leaves=4), min_size=1))

@@ -70,21 +70,10 @@ def parse_space(words: Iterable[str]) -> Space:
 def _range(word: str, match: re.Match[str]) -> Range:
     if not all(math.isfinite(float(end)) for end in match.groups()[1:]):
         raise UsageError(f"{word}: a range needs finite ends")
-    low, high = map(_number, match.groups()[1:])
+    low, high = (int(end) if end.lstrip("+-").isdigit() else float(end) for end in match.groups()[1:])
     if low >= high or (match[1] and low <= 0):
         raise UsageError(f"{word}: a range runs from low to high, and a log range starts above 0")
     return Range(low, high, bool(match[1]))
-
-
-def _number(text: str) -> float:
-    return int(text) if text.lstrip("+-").isdigit() else float(text)
-
-
-def _typed(word: str) -> Any:
-    """Python's spellings of what JSON spells otherwise. A leading zero, as in 007, keeps a word text."""
-    if re.fullmatch(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", word):
-        return _number(word)
-    return {"True": True, "False": False}.get(word, word)
 
 
 def _values(word: str, text: str) -> list[Any]:
@@ -100,7 +89,8 @@ def _values(word: str, text: str) -> list[Any]:
             value = rest[:end].strip()
             if not value or value[0] in '[{"' or value.startswith("log:") or RANGE.fullmatch(value):
                 raise UsageError(f"{word[:200]}: cannot read {value[:40]!r} as one value; put text in double quotes")
-            value = _typed(value)
+            if re.fullmatch(r"[-+]?\.\d+", value):
+                value = float(value)
         values.append(value)
         rest = rest[rest.index(",", end) + 1 :]
     return values

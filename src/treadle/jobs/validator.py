@@ -18,6 +18,7 @@ from treadle.runs.checkpoints import Damaged
 from treadle.runs.files import write_json
 from treadle.runs.folder import existing_record
 from treadle.runs.lock import Lock
+from treadle.runs.redaction import redacted
 from treadle.runs.run import ACTIVE, RECORD, Run, parse_rule
 
 Scores = dict[int, dict[str, Any]]
@@ -95,7 +96,7 @@ class Validator:
                 with suppress(OSError):  # other validators may be there
                     self.ledger.path.parent.rmdir()
             elif isinstance(error, Exception):
-                self._publish(status="failed", error=f"{kind.__name__}: {error}")
+                self._publish(status="failed", error=redacted(f"{kind.__name__}: {error}"))
             else:
                 self._publish(status="stopped" if error else "finished")
         finally:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 
@@ -174,10 +174,10 @@ def _read_text(path: Path, returns: bool) -> np.ndarray:
     text = np.memmap(path, np.uint8, "r") if large else np.fromfile(path, np.uint8)
     if not returns and any(b"\r" in text[start : start + BLOCK].tobytes() for start in range(0, len(text), BLOCK)):
         # Text mode turns CRLF and CR into LF, and Latin-1 leaves every other byte as it is.
-        with path.open(encoding="latin-1") as lines, TemporaryFile("w+", encoding="latin-1") as copy:
+        with path.open(encoding="latin-1") as lines, NamedTemporaryFile("w", encoding="latin-1") as copy:
             shutil.copyfileobj(lines, copy)
-            copy.seek(0)
-            text = np.memmap(copy.buffer, np.uint8, "r") if large else np.fromfile(copy.buffer, np.uint8)
+            copy.flush()
+            text = np.memmap(copy.name, np.uint8, "r") if large else np.fromfile(copy.name, np.uint8)
     mark = len(codecs.BOM_UTF8)
     return text[mark:] if text[:mark].tobytes() == codecs.BOM_UTF8 else text
 
