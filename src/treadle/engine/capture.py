@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -74,10 +74,6 @@ def _copied(value: Any) -> Any:
     if is_metric(value):
         raise Mismatch("a torchmetrics metric keeps its state outside the graph")
     return Carry(on_tensors(_copied, value.value)) if isinstance(value, Carry) else value
-
-
-class _Traced(BaseException):
-    """Ends the call that has made a graph, before that graph runs."""
 
 
 class Capture:
@@ -156,11 +152,10 @@ class Capture:
             compiler.keep_address(tensor)
 
         def stop(*_: Any) -> None:
-            raise _Traced
+            raise compiler.Traced
 
         self._new_process, self._enter = False, stop
-        with suppress(_Traced):
-            self._graphs.add(example, self._generate, _unrolls(plan.shape, work))
+        self._graphs.add(example, self._generate, _unrolls(plan.shape, work))
 
     def _generate(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
         kinds = [(each.shape, each.stride(), each.dtype) for each in tensors_in(inputs) if each.layout == torch.strided]

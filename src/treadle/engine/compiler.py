@@ -1,6 +1,8 @@
 """Tracing and guards, with the private names of Dynamo that they take."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -23,17 +25,22 @@ def missing(device: torch.device) -> str | None:
     return None
 
 
+class Traced(BaseException):
+    """A new graph raises it in place of running, which ends the call that has made it."""
+
+
 class Graphs:
     """A function's compiled forms, each behind its guards."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         # Torch keeps them on the code object, so this is a copy.
         self._code, self._globals = function.__code__.replace(), function.__globals__
+        self._forms: list[tuple[Any, Callable[..., Any]]] = []
 
     def find(self, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-        for entry in _debug_get_cache_entry_list(self._code):
-            if (code := entry.code) and entry.guard_manager.root.check(arguments):
-                return FunctionType(code, self._globals)
+        for guards, form in self._forms:
+            if guards.cache_entry is not None and guards.root.check(arguments):  # else torch has withdrawn it
+                return form
         return None
 
     def add(self, arguments: dict[str, Any], backend: Callable[..., Any], unrolls: bool) -> None:
@@ -46,13 +53,20 @@ class Graphs:
             use_numpy_random_stream=True,
             recompile_limit=64,
             record_runtime_overhead=False,
+            use_lamba_guard_for_object_aliasing=False,
             allow_rnn=unrolls,
         ):
             function = FunctionType(self._code, self._globals)
-            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(**arguments)
+            with suppress(Traced):
+                torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(**arguments)
+        entries = [entry for entry in _debug_get_cache_entry_list(self._code) if entry.code]
+        self._forms = [(entry.guard_manager, FunctionType(entry.code, self._globals)) for entry in entries]
+        for name in {name for entry in entries for name in entry.code.co_names if name.startswith("__compiled_fn")}:
+            self._globals[name] = inspect.unwrap(self._globals[name])  # it would turn off tracing, which is not on
 
     def clear(self) -> None:
-        if _debug_get_cache_entry_list(self._code):
+        if self._forms:
+            self._forms = []
             torch._dynamo.reset_code(self._code)
 
 

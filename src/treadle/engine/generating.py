@@ -1,6 +1,9 @@
 """From a traced graph to generated code, with the private names of Inductor that this takes."""
 
+import inspect
+import re
 from collections.abc import Callable, Sequence
+from itertools import count
 from types import FunctionType
 from typing import Any
 
@@ -18,6 +21,7 @@ from treadle.trees import tensors_in
 
 aten = torch.ops.aten
 ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
+ALLOCATE = "empty_strided_cpu"
 BETTER_EAGER = {
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,
@@ -96,18 +100,20 @@ def _shortcut(compiled: Any, recycles: bool) -> Callable[..., Any]:
     direct, watched = None, False
 
     def call(*arguments: Any) -> Any:
-        nonlocal direct, watched
-        if direct:
-            torch._C._set_grad_enabled(False)
-            try:
-                return direct([*arguments])
-            finally:
-                torch._C._set_grad_enabled(True)
-        if watched:
-            return compiled(*arguments)
-        watched, (results, direct) = True, _watch(compiled, arguments)
-        direct = _Recycler(direct).call if direct and recycles else direct
-        return results
+        nonlocal direct, watched, recycles
+        if not direct:
+            if watched:
+                return compiled(*arguments)
+            watched, (results, direct) = True, _watch(compiled, arguments)
+            return results
+        torch._C._set_grad_enabled(False)
+        try:
+            if recycles:
+                recycles, (results, direct) = False, _recycling(direct, [*arguments])
+                return results
+            return direct([*arguments])
+        finally:
+            torch._C._set_grad_enabled(True)
 
     return call
 
@@ -132,30 +138,18 @@ def _watch(compiled: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any,
     return results, None
 
 
-class _Recycler:
-    """Gives each call of generated code the first call's buffers again, other than those that outlive a call."""
+def _recycling(generated: Any, inputs: list[Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
+    """The outputs of a call, and the same code with that call's buffers built in, other than those that outlive it."""
+    made, scope = [], generated.__globals__
 
-    def __init__(self, generated: Any) -> None:
-        self._scope = dict(generated.__globals__)
-        self._run, self._empty = FunctionType(generated.__code__, self._scope), self._scope["empty_strided_cpu"]
-        self._kept: list[Any] | None = None
+    def allocate(*layout: Any) -> Any:
+        made.append(scope[ALLOCATE](*layout))
+        return made[-1]
 
-    def call(self, inputs: list[Any]) -> Any:
-        if self._kept is None:
-            return self._first_call(inputs)
-        following, empty = iter(self._kept).__next__, self._empty
-        self._scope["empty_strided_cpu"] = lambda *layout: empty(*layout) if (old := following()) is None else old
-        return self._run(inputs)
-
-    def _first_call(self, inputs: list[Any]) -> Any:
-        made = []
-
-        def empty(*layout: Any) -> Any:
-            made.append(self._empty(*layout))
-            return made[-1]
-
-        self._scope["empty_strided_cpu"] = empty
-        outputs = self._run(list(inputs))
-        outliving = {tensor.untyped_storage().data_ptr() for tensor in tensors_in([inputs, outputs])}
-        self._kept = [None if buffer.data_ptr() in outliving else buffer for buffer in made]
-        return outputs
+    outputs = FunctionType(generated.__code__, scope | {ALLOCATE: allocate})(list(inputs))
+    outliving = {tensor.untyped_storage().data_ptr() for tensor in tensors_in([inputs, outputs])}
+    kept = {f"kept{index}": buffer for index, buffer in enumerate(made) if buffer.data_ptr() not in outliving}
+    source, names = inspect.getsource(generated), (f"kept{index}" for index in count())
+    source, found = re.subn(rf"{ALLOCATE}\(.*\)", lambda call: name if (name := next(names)) in kept else call[0], source)
+    exec(source, scope := scope | kept)
+    return outputs, scope[generated.__name__] if found == len(made) else generated

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._inductor.inductor_prims import force_stride_order
 
 aten = torch.ops.aten
+LANES = 16
 MOST_PRODUCTS = 1 << 18
 MOST_IN_CONVOLUTION = 1 << 20  # its library takes some 50 µs to get ready for each call
 
@@ -24,7 +25,9 @@ def mm(a: Tensor, b: Tensor) -> Any:
     if a.dtype != torch.float32 or not 0 < a.numel() * b.shape[-1] <= MOST_PRODUCTS:
         return NotImplemented
     a = _stored(a.mT).mT if a.stride(-1) != 1 else _stored(a)
-    return (a.unsqueeze(-1) * _stored(b).unsqueeze(-3)).sum(-2)
+    width = b.shape[-1]
+    b = _stored(F.pad(b, (0, -width % LANES if width > 2 else 0)))  # a part of a vector is slower than a whole one
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)[..., :width]
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:

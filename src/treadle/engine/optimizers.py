@@ -165,7 +165,7 @@ def traced_step(group: Group, gradients: list[Any], numbers: Tensor, good: Tenso
     lr, decay, first, second, eps = numbers.unbind()
     for count in counts:
         # Written with exp, a power is computed once and not for each element.
-        corrections = 1 - ((count.double() + 1) * numbers[2:4, None].log()).exp()
+        corrections = 1 / (1 - ((count.double() + 1) * numbers[2:4, None].log()).exp())
         unused = [gradient is None for gradient in gradients]
         count.add_(good & ~torch.tensor(unused, device=good.device) if any(unused) else good)
     for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
@@ -181,7 +181,7 @@ def traced_step(group: Group, gradients: list[Any], numbers: Tensor, good: Tenso
                 second * state[1] + (1 - second) * gradient * gradient,
             ]
             new += [torch.maximum(largest, new[1]) for largest in state[2:]]
-            change = new[0] * (lr / corrections[0, index]) / (new[-1].sqrt() * corrections[1, index].rsqrt() + eps)
+            change = new[0] * (lr * corrections[0, index]) / ((new[-1] * corrections[1, index]).sqrt() + eps)
         else:
             new = [first * velocity + (1 - second) * gradient for velocity in state]
             change = lr * (gradient if not new else gradient + first * new[0] if rule.nesterov else new[0])
