@@ -1,7 +1,11 @@
 """The compiled update: when it is used, and that it is never trusted blindly."""
 
+import gc
+import random
+import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch._inductor.config
@@ -204,6 +208,21 @@ def test_which_lengths_a_graph_serves_does_not_depend_on_where_the_run_resumed(m
     assert_identical(straight, interrupted(partial(go, "stopped"), [2, 4]))
 
 
+def test_a_field_that_the_loss_ignores_or_has_twice_and_pythons_draws_resume_alike(graphs):
+    def drawing(model, batch):
+        return pooled(model, batch[:2]) * random.uniform(1, 2) + batch[2].mean()
+
+    def go(run, hook=()):
+        graphs.clear()
+        data = [(x.contiguous(), y) for x, y in ragged([3] * 4 + [4, 5, 6])]
+        data = [(x, y, x, torch.zeros(8, 2 + (index == 3))) for index, (x, y) in enumerate(data)]
+        return train(run, data, model=net(), loss=drawing, epochs=1, batch_size=None, compile=True, hooks=hook)
+
+    straight = go("straight")
+    assert len(graphs) == 5  # all but the first, and the one with the odd field
+    assert_identical(straight, interrupted(partial(go, "stopped"), [2, 5]))
+
+
 def test_a_short_last_batch_is_not_worth_a_graph(graphs):
     train(False, table(50), model=net(), epochs=2, compile=True)
     assert (len(graphs), len(set(graphs))) == (14 - 1 - 2, 1)
@@ -232,11 +251,35 @@ def test_a_small_graph_trains_as_eager_does_and_never_writes_over_what_it_gave_o
             seen.append([*step.values.values(), *(parameter.grad for parameter in model.parameters())])
 
         keywords = {"make_optimizer": partial(torch.optim.SGD, lr=0.1), "steps": 6, "hooks": keep, "compile": compile}
-        return plan_of(train(False, table(48), model=model, **keywords)), seen
+        plan = plan_of(train(False, table(48), model=model, **keywords))
+        outputs = treadle.predict(model.head, nn.Linear.forward, torch.eye(16), batch_size=2, compile=compile)
+        assert torch.is_grad_enabled()
+        return plan, [seen, outputs]
 
     plan, seen = go(True)
     assert plan["compile_from"] == 2, plan["why"]
     assert_close(seen, go(False)[1])
+
+
+def test_evaluate_and_predict_keep_their_graphs_and_follow_the_model(graphs):
+    model, data, factor = net(noisy=True), table(50), [1.0]
+
+    def classes(model, batch):
+        return (model(batch[0]) * factor[0]).argmax(1)
+
+    for _ in range(2):
+        for call, function in ((treadle.evaluate, loss), (treadle.predict, classes)):
+            assert_close(call(model, function, data, batch_size=8, compile=True), call(model, function, data))
+        model[0].weight.data *= 2
+        factor[0] = -1.0
+    assert (len(graphs), len(set(graphs))) == (4 * 5, 3)
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        drawn = treadle.predict(model, lambda *_: torch.tensor(np.random.rand(8)), data, batch_size=8, compile=True)
+    assert len(drawn.unique()) == 56
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_long_recurrence_is_not_unrolled(graphs):

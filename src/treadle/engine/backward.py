@@ -26,6 +26,9 @@ class Backward:
         self._plan, self._device, self._ranks = plan, device, ranks
         self.half = HALVES.get(precision)
         self._autocast = self.half and torch.autocast(device.type, self.half)
+        self._constant = lru_cache(256)(
+            lambda number, dtype, device: torch.full((), number, dtype=dtype, device=device)
+        )
 
     def __call__(
         self,
@@ -53,7 +56,8 @@ class Backward:
         self, graph: Graph | None, loss: Loss, parts: list[Any], samples: list[int | None], work: Work, weight: float
     ) -> tuple[Values, Tensor]:
         """The gradients of the totals are summed. They are divided by the usual count, and then put right."""
-        plan, each, total, count = self._plan, [], _constant(0, torch.float32, self._device), 0
+        plan, each, total = self._plan, [], self._constant(0, torch.float32, self._device)
+        count: Any = 0
         reduction = Reduction(work.parameters) if self._ranks > 1 else None
         overlaps = plan.made and not plan.whole_backward and not plan.compile_from
         try:
@@ -100,14 +104,9 @@ class Backward:
             if self._plan.whole_backward or type(objective) is not Tensor:
                 (objective * weight).backward()
             else:
-                private.backward(objective, _constant(weight, objective.dtype, objective.device), work.parameters)
+                private.backward(objective, self._constant(weight, objective.dtype, objective.device), work.parameters)
         detached = dict(zip(values, map(frozen, values.values()), strict=True))
         return detached, detached["loss"] if objective is values["loss"] else objective.detach(), count
-
-
-@lru_cache(maxsize=256)
-def _constant(number: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((), number, dtype=dtype, device=device)
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:

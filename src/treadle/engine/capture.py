@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treadle.data.randomness import generators_kept
 from treadle.data.workers import shielded
 from treadle.engine import compiler, private
 from treadle.engine.checking import Mismatch, run_checked, step_checked, undone_on_error
@@ -18,7 +19,7 @@ from treadle.engine.plan import Plan
 from treadle.metrics.aggregates import Aggregate
 from treadle.metrics.torchmetrics import is_metric
 from treadle.metrics.values import Carry, Values, as_values, frozen
-from treadle.trees import on_tensors, tensors_in
+from treadle.trees import on_tensors, tensors_in, walk
 
 MOST_GRAPHS = 4
 MOST_MISSES = 8
@@ -77,10 +78,17 @@ def _copied(value: Any) -> Any:
 
 
 class Capture:
-    def __init__(self, plan: Plan, device: torch.device, deterministic: bool, compiling: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        device: torch.device,
+        deterministic: bool,
+        compiling: Callable[[], Any],
+        function: Any = _update,
+    ) -> None:
         """`compiling` gives a context that is entered for each compile."""
         self._plan, self._device, self._deterministic, self._compiling = plan, device, deterministic, compiling
-        self._graphs = compiler.Graphs(_update)
+        self._graphs = compiler.Graphs(function)
         self._unchecked: set[str] = set()
         self._tables: dict[bool, tuple[Numbers, Tensor]] = {}
         self._new_process = True
@@ -93,6 +101,10 @@ class Capture:
         plan = self._plan
         if plan.compile_from is None or step < plan.compile_from or private.has_gradient_hooks(work.parameters):
             return None
+        if not plan.covers(batch):
+            if not plan.widen(step, batch):
+                return None
+            self.close()
         if on_gpu := work.device == "cuda":
             torch.compiler.cudagraph_mark_step_begin()
         if plan.varying:
@@ -102,7 +114,7 @@ class Capture:
             plan.misses = 0
             outcome = graph(**given)
         else:
-            outcome = self._missed(step, given, numbers)
+            outcome = self._missed(given, numbers)
         return _owned(outcome) if on_gpu and outcome else outcome
 
     def _table(self, numbers: Numbers, kind: bool) -> Tensor:
@@ -119,13 +131,8 @@ class Capture:
             table.copy_(torch.tensor(numbers, dtype=torch.float64), non_blocking=True)
         return table
 
-    def _missed(self, step: int, given: dict[str, Any], numbers: Numbers) -> Outcome | None:
+    def _missed(self, given: dict[str, Any], numbers: Numbers) -> Outcome | None:
         plan = self._plan
-        if not plan.covers(given["batch"]):
-            if not plan.widen(step, given["batch"]):
-                return None
-            self.close()
-            given["batch"] = on_tensors(Tensor.contiguous, given["batch"])
         # A graph's code and limits follow the sizes that it was traced with, so every process traces the same ones.
         example = given | {"batch": _example(given["batch"], plan)} if plan.varying else given
         known = self._graphs.find(example)
@@ -155,7 +162,8 @@ class Capture:
             raise compiler.Traced
 
         self._new_process, self._enter = False, stop
-        self._graphs.add(example, self._generate, _unrolls(plan.shape, work))
+        with generators_kept():  # Python's random numbers are drawn before a graph runs
+            self._graphs.add(example, self._generate, _unrolls(plan.shape, work))
 
     def _generate(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
         kinds = [(each.shape, each.stride(), each.dtype) for each in tensors_in(inputs) if each.layout == torch.strided]
@@ -205,9 +213,10 @@ def _unrolls(shapes: list[list[int]], work: Work) -> bool:
 
 
 def _example(batch: Any, plan: Plan) -> Any:
-    """A blank batch of the plan's shape."""
-    shapes = zip(plan.shape, plan.varying, strict=True)
-    return on_tensors(lambda tensor: compiler.blank_like(tensor, *next(shapes)), batch)
+    """A blank batch of the plan's shape. What is one tensor under two names, as labels often are, stays one."""
+    layouts = zip(tensors_in(batch), plan.shape, plan.varying, strict=True)
+    blanks = {tensor: compiler.blank_like(tensor, shape, axes) for tensor, shape, axes in layouts}
+    return on_tensors(blanks.__getitem__, batch)
 
 
 def _reason(error: BaseException) -> str:
@@ -218,6 +227,6 @@ def _reason(error: BaseException) -> str:
 def _owned(outcome: Outcome) -> Outcome:
     """A CUDA graph writes its next results over these."""
     values, loss, count, gradients, norm = outcome
-    copies = iter(private.scaled_each([g for g in gradients if g is not None], 1))
+    copies = iter(private.scaled_each([g for g in gradients if g is not None], 1) if gradients else ())
     gradients = [g if g is None else next(copies) for g in gradients]
-    return {name: frozen(value) for name, value in values.items()}, loss.clone(), frozen(count), gradients, frozen(norm)
+    return walk(frozen, values), frozen(loss), frozen(count), gradients, frozen(norm)

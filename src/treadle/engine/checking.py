@@ -37,7 +37,7 @@ def run_checked(
             for pair in zip(inputs, copies, strict=True)
             if isinstance(pair[0], Tensor) and id(pair[0]) not in stepped
         ]
-        floor, tolerance = statistics.median(sizes), HALF_TOLERANCE if half else TOLERANCE
+        floor, tolerance = statistics.median(sizes or [0]), HALF_TOLERANCE if half else TOLERANCE
         if not all(_close(got, want, floor, tolerance) for got, want in pairs + changed):
             raise Mismatch("the compiled graph gave other values or gradients than the eager one")
     return outputs

@@ -1,8 +1,8 @@
 """From a traced graph to generated code, with the private names of Inductor that this takes."""
 
-import inspect
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from types import FunctionType
 from typing import Any
@@ -22,6 +22,7 @@ from treadle.trees import tensors_in
 aten = torch.ops.aten
 ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
 ALLOCATE = "empty_strided_cpu"
+ALLOCATION, CALL = re.compile(rf"{ALLOCATE}\(.*\)"), re.compile(r"^def call\(.*\n(?: .*\n|\n)*", re.MULTILINE)
 BETTER_EAGER = {
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,
@@ -47,6 +48,7 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
         table = {operator: each for operator, each in decompositions.items() if operator not in BETTER_EAGER}
     settings |= {
         "pattern_matcher": not small,  # its patterns lead back to library calls
+        "cpp_wrapper": False,
         "graph_partition": False,
         "size_asserts": not fixed,  # else the first call's check has seen these very sizes
         "post_grad_custom_post_pass": _Mending(small),
@@ -60,7 +62,7 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
 
 
 def _interpolate(*arguments: Any, **keywords: Any) -> Any:
-    """With its own backward pass. Traced as usual it is an index, and its gradient a scatter that is ten times slower."""
+    """With its own backward pass. Traced as usual it is an index, whose gradient is a slow scatter."""
     with no_python_dispatcher():
         return F.interpolate(*arguments, **keywords)
 
@@ -97,23 +99,28 @@ class _Mending(CustomGraphPass):
 
 def _shortcut(compiled: Any, recycles: bool) -> Callable[..., Any]:
     """Calls generated code directly, once a first call has shown that torch's wrappers only pass values through."""
-    direct, watched = None, False
+    grad_mode, watched = torch.is_grad_enabled(), False
+    direct: Any = None
+
+    def recycle(graph: Any, inputs: list[Any]) -> Any:
+        nonlocal direct
+        outputs, direct = _recycling(graph, inputs)
+        return outputs
 
     def call(*arguments: Any) -> Any:
-        nonlocal direct, watched, recycles
-        if not direct:
-            if watched:
-                return compiled(*arguments)
-            watched, (results, direct) = True, _watch(compiled, arguments)
-            return results
-        torch._C._set_grad_enabled(False)
-        try:
-            if recycles:
-                recycles, (results, direct) = False, _recycling(direct, [*arguments])
-                return results
-            return direct([*arguments])
-        finally:
-            torch._C._set_grad_enabled(True)
+        nonlocal direct, watched
+        if direct:
+            torch._C._set_grad_enabled(False)
+            try:
+                return direct([*arguments])
+            finally:
+                torch._C._set_grad_enabled(grad_mode)
+        if watched:
+            return compiled(*arguments)
+        watched, (results, graph) = True, _watch(compiled, arguments)
+        if graph:
+            direct = partial(recycle, graph) if recycles else graph.current_callable
+        return results
 
     return call
 
@@ -134,13 +141,14 @@ def _watch(compiled: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any,
     if len(calls) == 1 and not torch._C._is_any_autocast_enabled():
         graph, given, plain, outputs = calls[0]
         if plain and [*map(id, given), None, *map(id, outputs)] == [*map(id, arguments), None, *map(id, results)]:
-            return results, graph.current_callable
+            return results, graph
     return results, None
 
 
-def _recycling(generated: Any, inputs: list[Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
+def _recycling(graph: Any, inputs: list[Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
     """The outputs of a call, and the same code with that call's buffers built in, other than those that outlive it."""
-    made, scope = [], generated.__globals__
+    generated, made = graph.current_callable, []
+    scope = generated.__globals__
 
     def allocate(*layout: Any) -> Any:
         made.append(scope[ALLOCATE](*layout))
@@ -149,7 +157,9 @@ def _recycling(generated: Any, inputs: list[Any]) -> tuple[Any, Callable[[list[A
     outputs = FunctionType(generated.__code__, scope | {ALLOCATE: allocate})(list(inputs))
     outliving = {tensor.untyped_storage().data_ptr() for tensor in tensors_in([inputs, outputs])}
     kept = {f"kept{index}": buffer for index, buffer in enumerate(made) if buffer.data_ptr() not in outliving}
-    source, names = inspect.getsource(generated), (f"kept{index}" for index in count())
-    source, found = re.subn(rf"{ALLOCATE}\(.*\)", lambda call: name if (name := next(names)) in kept else call[0], source)
+    names = (f"kept{index}" for index in count())
+    source, found = ALLOCATION.subn(
+        lambda own: name if (name := next(names)) in kept else own[0], CALL.findall(graph.source_code)[0]
+    )
     exec(source, scope := scope | kept)
-    return outputs, scope[generated.__name__] if found == len(made) else generated
+    return outputs, scope["call"] if found == len(made) else generated

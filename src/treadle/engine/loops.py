@@ -18,7 +18,7 @@ MOST_IN_CONVOLUTION = 1 << 20  # its library takes some 50 µs to get ready for 
 
 def _stored(tensor: Tensor) -> Tensor:
     """In memory and in the usual order, so that it is computed once, and vectors run along its last axis."""
-    return force_stride_order(tensor, torch.empty(tensor.shape, device="meta").stride())  # type: ignore[no-any-return]
+    return force_stride_order(tensor, torch.empty(tensor.shape, device="meta").stride())
 
 
 def mm(a: Tensor, b: Tensor) -> Any:

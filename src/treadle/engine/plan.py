@@ -56,7 +56,8 @@ class Plan:
     misses: int = 0
 
     def covers(self, batch: Any) -> bool:
-        return self._axes(shape_of(batch)) == (self.varying or [[] for _ in self.shape])
+        shape = shape_of(batch)
+        return bool(self._axes(shape) == self.varying if self.varying else shape == self.shape)
 
     def widen(self, step: int, batch: Any) -> bool:
         """Count a batch that is not covered. If such are common, graphs are to serve all sizes where it differs."""
@@ -85,7 +86,8 @@ class Plan:
 
 
 def shape_of(batch: Any) -> list[list[int]]:
-    return [list(tensor.shape) for tensor in tensors_in(batch)]
+    flat = type(batch) is tuple and {*map(type, batch)} == {torch.Tensor}  # as most are, and a walk takes longer
+    return [[*tensor.shape] for tensor in (batch if flat else tensors_in(batch))]
 
 
 class Census(private.TorchDispatchMode):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,6 +19,7 @@ from treadle.data.source import Reading, Source
 from treadle.data.sources import as_source
 from treadle.display.images import Image
 from treadle.engine import hardware
+from treadle.engine.inference import compiled
 from treadle.engine.joining import joined
 from treadle.engine.kernels import Kernels, usual_layout
 from treadle.engine.options import Options
@@ -28,7 +30,7 @@ from treadle.metrics.values import Carry, as_values, frozen
 from treadle.metrics.window import Window
 from treadle.trees import on_tensors
 
-KEYWORDS = ("batch_size", "device", "precision", "workers", "seed")
+KEYWORDS = ("batch_size", "device", "precision", "workers", "seed", "compile")
 
 
 class Sets:
@@ -52,8 +54,8 @@ def sources_of(data: Any) -> dict[str, Source]:
 class Scorer:
     """Calls a function on each batch in eval mode under `no_grad`, with the same random stream every time."""
 
-    def __init__(self, modules: Iterable[nn.Module], reading: Reading, precision: str) -> None:
-        self._modules, self._precision = list(modules), precision
+    def __init__(self, modules: Iterable[nn.Module], reading: Reading, precision: str, compile: bool = False) -> None:
+        self._modules, self._precision, self._compile = list(modules), precision, compile
         self._reading = replace(reading, shuffle=False, training=False)
         self._kernels = Kernels(self._modules, reading.device, precision)
         self.shown: dict[str, str | Image] = {}
@@ -67,6 +69,8 @@ class Scorer:
             moves = moves if index else needs_moving(batch, reading.device)
             batch = to_device(batch, reading.device) if moves else batch
             yield self._call(function, batch, index), count_samples(batch) if samples is None else samples
+            if self._compile and not index:
+                function = compiled(function, batch, reading.device, self._precision)
         source.end_epoch()
 
     def _call(self, function: Callable[[Any], Any], batch: Any, index: int) -> Any:
@@ -141,11 +145,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """The values of `loss(model, batch)` over all the data. `state` is where a `Carry` is handed on.
 
-    Keywords: `batch_size`, `device` (by default, where the model is), `precision`, `workers` and `seed`.
+    Keywords: `batch_size`, `device` (by default, where the model is), `precision`, `workers`, `seed` and `compile`.
     """
     sources = sources_of(data)
     with _scorer(model, sources.values(), **keywords) as (scorer, _):
-        return scorer.scores(lambda batch: loss(model, batch), sources, None if state is None else State(state))
+        return scorer.scores(partial(loss, model), sources, None if state is None else State(state))
 
 
 def predict(model: nn.Module, function: Callable[[Any, Any], Any], data: Any, **keywords: Any) -> Any:
@@ -165,7 +169,7 @@ def predict(model: nn.Module, function: Callable[[Any, Any], Any], data: Any, **
         return usual_layout(tensor).to("cpu", torch.float32 if widened else None)
 
     with _scorer(model, [source], **keywords) as (scorer, ranks), scorer.evaluating():
-        batches = enumerate(scorer.outputs(lambda batch: function(model, batch), source))
+        batches = enumerate(scorer.outputs(partial(function, model), source))
         mine = [(index, on_tensors(on_cpu, output), samples) for index, (output, samples) in batches if samples != 0]
         ordered = sorted(chain.from_iterable(ranks.gather(mine)), key=lambda pair: pair[0])
     if not ordered:
@@ -198,4 +202,7 @@ def _scorer(model: nn.Module, sources: Iterable[Source], **keywords: Any) -> Ite
         exits.enter_context(hardware.heap_kept())
         for source in sources:
             exits.enter_context(closing(source))
-        yield Scorer([model], reading, hardware.pick_precision(options.precision, place)), ranks
+        yield (
+            Scorer([model], reading, hardware.pick_precision(options.precision, place), options.compile is True),
+            ranks,
+        )

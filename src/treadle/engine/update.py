@@ -79,7 +79,7 @@ class Update:
             if values is not None:
                 return values
             capture = None
-        graph = capture and partial(capture, step.number)
+        graph = partial(capture, step.number) if capture else None
         values, mean = self._differentiate(graph, loss, batch, samples)
         gradients = gradients_of(lists.trainable)
         ordinary = lists.all_float32 and not any(map(grads.is_sparse, gradients))
