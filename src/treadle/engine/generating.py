@@ -42,10 +42,8 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     for node in graph.graph.nodes:
         if node.target is F.interpolate and fixed and not small:
             node.target = _interpolate
-    if small:
-        table = decompositions | loops.LOOPS
-    else:
-        table = {operator: each for operator, each in decompositions.items() if operator not in BETTER_EAGER}
+    large = {operator: each for operator, each in decompositions.items() if operator not in BETTER_EAGER}
+    table: Any = decompositions | loops.LOOPS if small else large
     settings |= {
         "pattern_matcher": not small,  # its patterns lead back to library calls
         "cpp_wrapper": False,
