@@ -2,6 +2,7 @@
 
 import io
 import math
+import random
 import re
 import sys
 from collections import namedtuple
@@ -222,3 +223,10 @@ def test_a_score_that_needs_derivatives_is_told_how():
         treadle.evaluate(net(), slope, table())
     expected = slope(net(), table()).item()
     assert treadle.evaluate(net(), torch.enable_grad()(slope), table())["loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("draw", [partial(torch.rand, ()), random.random, np.random.random])
+def test_a_score_draws_alike_on_tensors_and_on_a_dataset(draw):
+    forms = (table(), TensorDataset(*table()))
+    first, second = (treadle.predict(net(), lambda *_: float(draw()), data, batch_size=8) for data in forms)
+    assert first == second and len(set(first)) == 7

@@ -26,6 +26,18 @@ def reseed(*position: int | str) -> None:
     random.seed(for_python)
 
 
+def reseed_torch(*position: int | str) -> None:
+    """As `reseed` for torch alone, in a fifth of the time."""
+    seed_torch(_seeds(position)[0])
+
+
+def others_drew(*position: int | str) -> bool:
+    """Whether Python's or NumPy's generator has moved since `reseed(*position)`. This moves them all."""
+    drawn = random.random(), np.random.random()
+    reseed(*position)
+    return drawn != (random.random(), np.random.random())
+
+
 def _seeds(position: tuple[int | str, ...]) -> tuple[int, ...]:
     """All three are Mersenne Twisters, so one seed for all would give them the same draws."""
     return struct.unpack("<QII", blake2b(repr(position).encode(), digest_size=16).digest())

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 from treadle.data.arrays import Arrays
 from treadle.data.batches import count_samples, needs_moving, to_device
 from treadle.data.datasets import Indexed
-from treadle.data.randomness import generators_kept, reseed
+from treadle.data.randomness import generators_kept, others_drew, reseed, reseed_torch
 from treadle.data.source import Reading, Source
 from treadle.data.sources import as_source
 from treadle.display.images import Image
@@ -63,19 +63,20 @@ class Scorer:
 
     def outputs(self, function: Callable[[Any], Any], source: Source) -> Iterator[tuple[Any, int | None]]:
         reading = self._reading
-        # Slicing draws nothing, so one seed lasts. Other data may draw as it loads, here or in a worker.
-        self._reseeds, moves = type(source) is not Arrays, True
+        # Slicing draws nothing, so Python's and NumPy's generators are seeded again only if the first call used them.
+        self._seeds_all, moves = type(source) is not Arrays, True
         for index, (batch, samples) in enumerate(source.read(reading, 0, 0)):
             moves = moves if index else needs_moving(batch, reading.device)
             batch = to_device(batch, reading.device) if moves else batch
-            yield self._call(function, batch, index), count_samples(batch) if samples is None else samples
-            if self._compile and not index:
-                function = compiled(function, batch, reading.device, self._precision)
+            output = self._call(function, batch, index)
+            if not (index or self._seeds_all):
+                self._seeds_all = others_drew("score", reading.seed, index, reading.rank)
+            yield output, count_samples(batch) if samples is None else samples
         source.end_epoch()
 
     def _call(self, function: Callable[[Any], Any], batch: Any, index: int) -> Any:
-        if self._reseeds or not index:
-            reseed("score", self._reading.seed, index, self._reading.rank)
+        seed = reseed if self._seeds_all or not index else reseed_torch
+        seed("score", self._reading.seed, index, self._reading.rank)
         try:
             with hardware.autocast(self._reading.device, self._precision):
                 return (self._kernels.run if index else self._kernels.run_watched)(function, batch)
