@@ -57,7 +57,7 @@ def measure(track: Track, cell: Cell, names: list[str], rounds: int) -> dict[str
     """Only small models are compiled on the CPU. JAX runs the plain form of those that are not Hugging Face's."""
     small = cell.workload.endswith("small")
     takes_part = {
-        "compiled": (small or track.device == "cuda") and cell.call in ("fit", "update"),
+        "compiled": (small or track.device == "cuda") and cell.call not in ("manual", "resume"),
         "JAX": small and cell in TABLES["Models"].values() and not WORKLOADS[cell.workload].collate,
     }
     return track.race(cell, [name for name in names if takes_part.get(name, True)], rounds)

@@ -267,12 +267,13 @@ def with_treadle(job: Job, compile: bool = False) -> None:
         "batch_size": job.size,
         "precision": "bf16" if cell.bf16 else "fp32",
     }
+    keywords |= {"compile": compile}
     if cell.scores:
         call, function = (treadle.evaluate, losses[""]) if cell.call == "evaluate" else (treadle.predict, outputs_of)
         keep_scoring(job, partial(call, model, function, data, **keywords))
     watched = [treadle.GradientNorm(), treadle.ParameterNorm(model)]
     keywords |= {name: getattr(cell, name) for name in ("accumulate", "clip", "average", "log")}
-    keywords |= {"steps": STEPS, "seed": 0, "compile": compile, "run": job.folder / "run", "quiet": True}
+    keywords |= {"steps": STEPS, "seed": 0, "run": job.folder / "run", "quiet": True}
     keywords |= {"schedule": treadle.Cosine(WARM_UP) if cell.schedule else None, "valid": job.valid}
     keywords |= {"hooks": [treadle.Monitor(watched)] * cell.monitors + [Ticker(job)]}
     keywords |= {"save": cell.save} if cell.save else {}

@@ -126,6 +126,7 @@ def serve(name: str, line: Connection, device: str, cpu_time: bool) -> None:
     for module in ("torch._dynamo", CONTENDERS[name][0]):  # any optimizer imports the first
         importlib.import_module(module)
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "compile=True, but")
     logging.disable()
     multiprocessing.set_start_method("fork", force=True)
     for cell in iter(line.recv, None):

@@ -72,6 +72,8 @@ class Scorer:
             if not (index or self._seeds_all):
                 self._seeds_all = others_drew("score", reading.seed, index, reading.rank)
             yield output, count_samples(batch) if samples is None else samples
+            if self._compile and not index:
+                function = compiled(function, batch, reading.device, self._precision)
         source.end_epoch()
 
     def _call(self, function: Callable[[Any], Any], batch: Any, index: int) -> Any:
