@@ -14,6 +14,7 @@ from harness import assert_identical, interrupted, loss, net, table, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import treadle
@@ -42,7 +43,9 @@ def test_a_compiled_run_with_dropout_and_batchnorm_resumes_bit_for_bit():
 
     straight = go("straight")
     assert plan_of(straight)["compile_from"] == 2
+    hits = counters["inductor"]["fxgraph_cache_hit"]
     assert_identical(straight, interrupted(partial(go, "stopped"), [1, 7, -14]))
+    assert counters["inductor"]["fxgraph_cache_hit"] == hits + 3  # no resume generates its code again
     eager = train(False, compile=False, schedule=treadle.Cosine(3))
     assert straight[2].metrics == pytest.approx(eager[2].metrics, rel=1e-3)
 
@@ -235,10 +238,11 @@ class Medley(nn.Module):
         torch.manual_seed(0)
         super().__init__()
         self.words, self.gru = nn.Embedding(5, 4), nn.GRU(4, 4, batch_first=True)
+        self.lstm = nn.LSTM(4, 4, batch_first=True)
         self.picture, self.head = nn.Conv2d(1, 2, 3, padding=1), nn.Linear(16, 3)
 
     def forward(self, x):
-        states = self.gru(self.words((x[:, :2] > 0).long()))[0]
+        states = self.lstm(self.gru(self.words((x[:, :2] > 0).long()))[0])[0]
         picture = F.interpolate(F.max_pool2d(self.picture(states[:, None]), 2), scale_factor=2.0)
         return self.head(picture.flatten(1))
 

@@ -17,6 +17,7 @@ from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.output_code import CompiledFxGraph
 
 from treadle.engine import hardware, loops
+from treadle.engine.checking import Mismatch
 from treadle.trees import tensors_in
 
 aten = torch.ops.aten
@@ -42,8 +43,10 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     for node in graph.graph.nodes:
         if node.target is F.interpolate and fixed and not small:
             node.target = _interpolate
-    large = {operator: each for operator, each in decompositions.items() if operator not in BETTER_EAGER}
-    table: Any = decompositions | loops.LOOPS if small else large
+        elif node.target is torch.lstm:
+            if not small:
+                raise Mismatch("torch's own kernel runs this LSTM better")
+            node.target = _lstm
     settings |= {
         "pattern_matcher": not small,  # its patterns lead back to library calls
         "cpp_wrapper": False,
@@ -55,7 +58,7 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     }
     # On one thread a generated scatter is deterministic too, and much faster than the kernel that the flag asks for.
     with hardware.determinism(torch.are_deterministic_algorithms_enabled() and not small):
-        compiled = compile_fx(graph, inputs, config_patches=settings, decompositions=table)
+        compiled = compile_fx(graph, inputs, config_patches=settings, decompositions=_Table(small))
     return _shortcut(compiled, recycles=small)
 
 
@@ -63,6 +66,29 @@ def _interpolate(*arguments: Any, **keywords: Any) -> Any:
     """With its own backward pass. Traced as usual it is an index, whose gradient is a slow scatter."""
     with no_python_dispatcher():
         return F.interpolate(*arguments, **keywords)
+
+
+def _lstm(*arguments: Any) -> Any:
+    """Step by step, as the other recurrent layers are traced."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return torch.lstm(*arguments)
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
+class _Table(dict[Any, Any]):
+    """The decompositions for a small graph, or for a large one."""
+
+    def __init__(self, small: bool) -> None:
+        kept = {operator: each for operator, each in decompositions.items() if small or operator not in BETTER_EAGER}
+        super().__init__(kept | loops.LOOPS if small else kept)
+        self._small = small
+
+    def __reduce__(self) -> Any:
+        """Torch's functions cannot be pickled, and without that its cache would not be used."""
+        return _Table, (self._small,)
 
 
 class _Mending(CustomGraphPass):
@@ -91,7 +117,7 @@ class _Mending(CustomGraphPass):
             node.update_arg(index, viewed)
 
     def uuid(self) -> Any:
-        """Torch's cache does not look at the table of decompositions, so this stands for that too."""
+        """For torch's cache. It stands for the code in the table too."""
         return get_hash_for_files((__file__, loops.__file__), str(self._small))
 
 

@@ -1,12 +1,9 @@
 """One optimizer's update: its gradients, the finite check, the clip and the step."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -14,12 +11,12 @@ from treadle.data.batches import parts_of
 from treadle.engine import gradients as grads
 from treadle.engine import private
 from treadle.engine.backward import Backward, Graph, Loss, gradients_of
+from treadle.engine.by_hand import ByHand
 from treadle.engine.capture import Capture, Work
 from treadle.engine.gradients import Scaler
 from treadle.engine.kernels import Kernels, usual_layout
 from treadle.engine.optimizers import Fused, fused_step
 from treadle.engine.plan import Plan
-from treadle.engine.reduction import Reduction
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Sum
 from treadle.metrics.monitor import GRADIENT_NORM
@@ -50,15 +47,8 @@ class Update:
         self.lists = Fused(optimizer)
         self._may_be_whole = self._ranks.size == 1 and not self.scaler
         self._work = Work(self._device.type, self.backward.half, [], clip=clip)
-        self._settled: list[tuple[Tensor, int]] = []  # what `step.gradients` left: reduced, clipped and checked
-        self._calls: list[Any] = []  # a step for each open call of `optimizer.step`, which may call its parent's
         private.note_stepped(optimizer)
-        self._exits = ExitStack()
-        self._exits.enter_context(private.hooks_lent(optimizer))
-        self._exits.enter_context(optimizer.register_step_pre_hook(self._before_step))
-        self._exits.enter_context(optimizer.register_step_post_hook(lambda *_: self._calls.pop()))
-        if self.lists.known and not private.step_is_watched(optimizer):
-            self._exits.enter_context(private.step_replaced(optimizer, self._step_by_hand))
+        self._by_hand = ByHand(self, shared)
 
     def __call__(self, step: "Step", loss: Loss, batch: Any, samples: list[int | None], stepping: bool) -> Values:
         values = self._update(step, loss, batch, samples, stepping)
@@ -71,7 +61,7 @@ class Update:
         return values
 
     def _update(self, step: "Step", loss: Loss, batch: Any, samples: list[int | None], stepping: bool) -> Values:
-        self._settled = []
+        self._by_hand.settled = []
         lists, capture = self.lists, self.capture
         lists.refresh()
         if capture and stepping and self._may_be_whole and lists.groups and len(samples) == 1:
@@ -83,12 +73,12 @@ class Update:
         values, mean = self._differentiate(graph, loss, batch, samples)
         gradients = gradients_of(lists.trainable)
         ordinary = lists.all_float32 and not any(map(grads.is_sparse, gradients))
-        if not self._settle(step, mean, gradients, ordinary, self.scaler):
+        if not self.settle(step, mean, gradients, ordinary, self.scaler):
             return values
         if not stepping:
-            self._settled = [(gradient, private.version(gradient)) for gradient in gradients]
+            self._by_hand.settled = [(gradient, private.version(gradient)) for gradient in gradients]
             return values
-        if (ordinary or not any(map(grads.is_sparse, gradients))) and self._step_fused(lists.trainable, gradients):
+        if (ordinary or not any(map(grads.is_sparse, gradients))) and self.step_fused(lists.trainable, gradients):
             return values
         first = [mean]
 
@@ -96,13 +86,13 @@ class Update:
             if first:
                 return first.pop()
             again = self._differentiate(graph, loss, batch, samples)[1]
-            self._settle(step, again, gradients_of(lists.trainable), False, None)
+            self.settle(step, again, gradients_of(lists.trainable), False, None)
             return again
 
-        self._step_itself(step, *[closure] * self._needs_closure)
+        self._by_hand.step_as_they_are(step, *[closure] * self._needs_closure)
         return values
 
-    def _step_fused(self, parameters: list[Tensor], gradients: list[Tensor]) -> bool:
+    def step_fused(self, parameters: list[Tensor], gradients: list[Tensor]) -> bool:
         """Step those of the parameters that have a gradient. False if the optimizer must do so itself."""
         lists = self.lists
         complete = len(gradients) == len(parameters) == len(lists.trainable)
@@ -146,7 +136,7 @@ class Update:
         self.plan.channels_last, self.plan.strict = self.kernels.channels_last, self.kernels.strict
         return self._differentiate(graph, loss, batch, samples)
 
-    def _settle(
+    def settle(
         self, step: "Step", mean: Tensor | None, gradients: list[Tensor], ordinary: bool, scaler: Scaler | None
     ) -> bool:
         """Check and clip the gradients. False if fp16 has overflowed, and they are then cleared."""
@@ -172,81 +162,11 @@ class Update:
         if self._shared.wants_norm:
             step.values[GRADIENT_NORM] = step.values[f"{GRADIENT_NORM}/{self.name}"] = norm
 
-    def _step_by_hand(self, own_step: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-        """Stands in for the `step` of an optimizer that the fused kernel can step."""
-        step, lists = self._shared.step, self.lists
-        lists.refresh()
-        if args or keywords or step is None or self._calls or not lists.groups or _is_scaled(self.optimizer):
-            return own_step(*args, **keywords)
-        gradients, ordinary = self._settle_by_hand(step)
-        if not (ordinary and self._step_fused(lists.every, gradients)):
-            self._step_itself(step)
-        return None
-
-    def _step_itself(self, step: "Step", *closure: Any) -> None:
-        self._calls = [step]
-        self.optimizer.step(*closure)
-        self._calls = []
-
-    def _before_step(self, optimizer: Optimizer, args: Any, keywords: Any) -> Any:
-        step = self._shared.step
-        self._calls.append(step)
-        if step is None or self._calls.count(step) > 1 or _is_scaled(optimizer):
-            return None
-        self.lists.refresh()
-        closure = args[1] if len(args) > 1 else keywords.get("closure")
-        if closure is None:
-            self._settle_by_hand(step)
-            return None
-
-        def settled() -> Any:
-            self._settled, mean = [], closure()
-            mean = self._reduce(step, mean) if self._ranks.size > 1 else mean
-            self._settle(step, None, gradients_of(self.lists.every), False, None)
-            return mean
-
-        return args[:1], keywords | {"closure": settled}
-
-    def _settle_by_hand(self, step: "Step") -> tuple[list[Tensor], bool]:
-        """Gradients from the user's own `backward` are reduced, clipped and checked like any others."""
-        lists, earlier, self._settled = self.lists, self._settled, []
-        done = earlier and _marks(gradients_of(lists.trainable)) == [(id(each), mark) for each, mark in earlier]
-        if self._ranks.size > 1 and not done:
-            self._reduce(step, None)
-        gradients = gradients_of(lists.every)
-        ordinary = lists.all_float32 and all(map(_fits_gradient, lists.every))
-        if not done:
-            self._settle(step, None, gradients, ordinary, None)
-        return gradients, ordinary
-
-    def _reduce(self, step: "Step", mean: Any) -> Tensor:
-        weight = 1 if step.samples is None else step.samples
-        grads.scale(gradients_of(self.lists.every), weight)
-        total = self._guard.one * weight * (0 if mean is None else torch.as_tensor(mean).detach())
-        total, count = Reduction(self.lists.trainable).finish(total, weight)
-        grads.scale(gradients_of(self.lists.every), 1 / count)
-        return total / count
-
     def close(self) -> None:
-        self._exits.close()
+        self._by_hand.exits.close()
         self.lists.restore()
         if self.capture:
             self.capture.close()
-
-
-def _marks(gradients: list[Tensor]) -> list[tuple[int, int]]:
-    return [(id(gradient), private.version(gradient)) for gradient in gradients]
-
-
-def _fits_gradient(parameter: Tensor) -> bool:
-    """One that was set by hand may be laid out in any way."""
-    gradient = parameter.grad
-    return gradient is None or (gradient.dtype is torch.float32 and gradient.stride() == parameter.stride())
-
-
-def _is_scaled(optimizer: Optimizer) -> bool:
-    """Whether the user's own `GradScaler` is taking the step."""
-    return getattr(optimizer, "found_inf", None) is not None
 
 
 def _needs_closure(optimizer: Optimizer) -> bool:
