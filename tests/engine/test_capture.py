@@ -46,6 +46,7 @@ def test_a_compiled_run_with_dropout_and_batchnorm_resumes_bit_for_bit():
     hits = counters["inductor"]["fxgraph_cache_hit"]
     assert_identical(straight, interrupted(partial(go, "stopped"), [1, 7, -14]))
     assert counters["inductor"]["fxgraph_cache_hit"] == hits + 3  # no resume generates its code again
+    assert not torch._inductor.config.deterministic
     eager = train(False, compile=False, schedule=treadle.Cosine(3))
     assert straight[2].metrics == pytest.approx(eager[2].metrics, rel=1e-3)
 

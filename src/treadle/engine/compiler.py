@@ -46,6 +46,7 @@ class Graphs:
     def add(self, arguments: dict[str, Any], backend: Callable[..., Any], unrolls: bool) -> None:
         """`torch.autograd.grad` is traced, a hook added later is noticed, and NumPy's draws never become torch's."""
         import torch._dynamo.config
+        from torch._inductor import config
 
         with torch._dynamo.config.patch(
             trace_autograd_ops=True,
@@ -57,7 +58,8 @@ class Graphs:
             allow_rnn=unrolls,
         ):
             function = FunctionType(self._code, self._globals)
-            with suppress(Traced):
+            # Dynamo would leave that flag as the run has torch's own.
+            with config.patch(deterministic=config.deterministic), suppress(Traced):
                 torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(**arguments)
         entries = [entry for entry in _debug_get_cache_entry_list(self._code) if entry.code]
         self._forms = [(entry.guard_manager, FunctionType(entry.code, self._globals)) for entry in entries]

@@ -33,9 +33,9 @@ PICTURE_AT = {aten.convolution.default: 0, aten.convolution_backward.default: 1}
 
 
 def generate_code(graph: Any, inputs: list[Any], device: torch.device, deterministic: bool) -> Callable[..., Any]:
-    settings: dict[str, Any] = {"fallback_random": True}
+    settings: dict[str, Any] = {"fallback_random": True, "deterministic": deterministic}
     if device.type == "cuda":
-        settings |= {"triton.cudagraphs": True, "deterministic": deterministic}
+        settings["triton.cudagraphs"] = True
         return _shortcut(compile_fx(graph, inputs, config_patches=settings), recycles=False)
     tensors = tensors_in([node.meta.get("example_value") for node in graph.graph.nodes])
     fixed = all(type(tensor.numel()) is int for tensor in tensors)

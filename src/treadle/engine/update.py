@@ -44,7 +44,7 @@ class Update:
         self.plan = Plan()
         self.backward = Backward(self.plan, self._device, shared.precision, self._ranks.size)
         self.capture: Capture | None = None
-        self.lists = Fused(optimizer)
+        self.lists: Fused = Fused(optimizer)
         self._may_be_whole = self._ranks.size == 1 and not self.scaler
         self._work = Work(self._device.type, self.backward.half, [], clip=clip)
         private.note_stepped(optimizer)
