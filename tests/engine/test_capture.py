@@ -172,6 +172,8 @@ def test_auto_compiles_long_runs_and_waits_in_endless_ones():
     ]
     assert starts[:3] == [None, None, 2]
     assert starts[3] > 5000
+    endless = partial(train, False, steps=float("inf"), accumulate=3, batch_size=7, hooks=lambda step: step.stop())
+    assert plan_of(endless()) == plan_of(endless())  # whatever the process has seen
 
 
 def ragged(lengths):
@@ -264,6 +266,42 @@ def test_a_small_graph_trains_as_eager_does_and_never_writes_over_what_it_gave_o
     plan, seen = go(True)
     assert plan["compile_from"] == 2, plan["why"]
     assert_close(seen, go(False)[1])
+
+
+class Picked(torch.autograd.Function):
+    """The size of what it sorts depends on the data."""
+
+    @staticmethod
+    def forward(context, x, mask):
+        context.save_for_backward(mask)
+        return x[mask].sort()[0].sum()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0], None
+
+
+def faint_edges(out):
+    """Convolutions of slices, too faint for the first call's check to notice if they read the wrong memory."""
+    kernel = torch.arange(9.0).view(1, 1, 3, 3)
+    return sum(F.conv2d(out[:, 1:2], kernel, stride=stride).square().mean() for stride in (1, 2)) / 1e4
+
+
+@pytest.mark.parametrize("extra", [faint_edges, lambda out: Picked.apply(out, out > 0) / 100])
+def test_generated_code_keeps_to_its_own_memory(extra):
+    def both(model, batch):
+        value = extra(out := model(batch))
+        return {"loss": out.mean() + value, "extra": value}
+
+    def go(compile):
+        torch.manual_seed(0)
+        data = torch.randn(8, 1, 5, 5) - torch.linspace(2, -2, 8).view(8, 1, 1, 1)
+        keywords = {"batch_size": 2, "steps": 8, "log": 1, "shuffle": False, "compile": compile}
+        return train(False, data, model=nn.Conv2d(1, 3, 1), loss=both, **keywords)
+
+    compiled, eager = go(True), go(False)
+    assert plan_of(compiled)["compile_from"] == 2, plan_of(compiled)["why"]
+    assert_close(*([row["train/extra"] for row in each[2].history] for each in (compiled, eager)), rtol=1e-3, atol=0)
 
 
 def test_evaluate_and_predict_keep_their_graphs_and_follow_the_model(graphs):

@@ -159,7 +159,7 @@ def test_steps_by_hand_are_clipped_once(style):
     assert not optimizer._optimizer_step_pre_hooks
 
 
-@pytest.mark.parametrize("oddity", ["none", "transposed", "missing", "frozen"])
+@pytest.mark.parametrize("oddity", ["none", "transposed", "missing", "frozen", "laid out anew"])
 def test_a_step_by_hand_is_torchs_whatever_its_gradients(oddity):
     def one_step(model, optimizer, batch, number):
         optimizer.zero_grad()
@@ -171,6 +171,8 @@ def test_a_step_by_hand_is_torchs_whatever_its_gradients(oddity):
         elif oddity == "frozen":
             model[0].bias.requires_grad_(False).grad = torch.ones(8)
         optimizer.step()
+        if oddity == "laid out anew" and number == 3:
+            model[0].weight.data = model[0].weight.data.T.contiguous().T
 
     expected, model = net(), net()
     plain, optimizer = (OPTIMIZERS["adamw"](each.parameters()) for each in (expected, model))
@@ -183,6 +185,20 @@ def test_a_step_by_hand_is_torchs_whatever_its_gradients(oddity):
     assert_close(model.state_dict(), expected.state_dict())
     assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
     assert "step" not in vars(optimizer) and all(own["step"]._base is None for own in optimizer.state.values())
+
+
+def test_a_graph_from_before_a_step_by_hand_is_refused_as_in_plain_torch():
+    model = net()
+    optimizer = SGD(model.parameters(), lr=0.1)
+    with treadle.Loop(
+        table(), state={"m": model, "o": optimizer}, batch_size=8, steps=2, run=False, device="cpu"
+    ) as loop:
+        for step in loop:
+            value = loss(model, step.batch)["loss"]
+            value.backward(retain_graph=True)
+            optimizer.step()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                value.backward()
 
 
 @pytest.mark.parametrize(("value", "diverges"), [(3e38, False), (math.inf, True), (math.nan, True)])

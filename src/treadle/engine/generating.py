@@ -23,7 +23,8 @@ from treadle.trees import tensors_in
 aten = torch.ops.aten
 ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
 ALLOCATE = "empty_strided_cpu"
-ALLOCATION, CALL = re.compile(rf"{ALLOCATE}\(.*\)"), re.compile(r"^def call\(.*\n(?: .*\n|\n)*", re.MULTILINE)
+ALLOCATION = re.compile(rf"{ALLOCATE}\([\d, ()]*torch\.\w+\)")  # of a constant size
+CALL = re.compile(r"^def call\(.*\n(?: .*\n|\n)*", re.MULTILINE)
 BETTER_EAGER = {
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,
@@ -37,10 +38,12 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     if device.type == "cuda":
         settings["triton.cudagraphs"] = True
         return _shortcut(compile_fx(graph, inputs, config_patches=settings), recycles=False)
-    tensors = tensors_in([node.meta.get("example_value") for node in graph.graph.nodes])
+    parts = [part.graph for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]  # a checkpoint is one
+    nodes = [node for part in parts for node in part.nodes]
+    tensors = tensors_in([node.meta.get("example_value") for node in nodes])
     fixed = all(type(tensor.numel()) is int for tensor in tensors)
     small = fixed and all(tensor.numel() <= ATEN_GRAIN for tensor in tensors)
-    for node in graph.graph.nodes:
+    for node in nodes:
         if node.target is F.interpolate and fixed and not small:
             node.target = _interpolate
         elif node.target is torch.lstm:
@@ -111,9 +114,11 @@ class _Mending(CustomGraphPass):
             *_, height, width = picture.shape
             strides = [height * width, 1, width, 1]
             with graph.inserting_before(node):
-                stored = graph.call_function(force_stride_order, (source, strides))
+                copied = graph.call_function(aten.clone.default, (source,))  # a slice has the order too, with gaps
+                stored = graph.call_function(force_stride_order, (copied, strides))
                 viewed = graph.call_function(aten.as_strided.default, (stored, list(picture.shape), strides))
-            stored.meta["val"] = viewed.meta["val"] = picture.new_empty_strided(picture.shape, strides)
+            for each in (copied, stored, viewed):
+                each.meta["val"] = picture.new_empty_strided(picture.shape, strides)
             node.update_arg(index, viewed)
 
     def uuid(self) -> Any:

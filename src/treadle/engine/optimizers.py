@@ -55,6 +55,7 @@ class Fused:
         self.known = type(optimizer) in (SGD, Adam, AdamW) and not optimizer.defaults["differentiable"]
         self._adam = type(optimizer) is not SGD
         self._seen: list[Any] = [None]
+        self._strides: list[Any] = []
         self.every: list[Tensor] = []
         self.trainable: list[Tensor] = []
         self.groups: list[Group] | None = None
@@ -63,13 +64,15 @@ class Fused:
 
     def refresh(self) -> None:
         seen = self._look()
-        if len(seen) != len(self._seen) or not all(map(is_, seen, self._seen)):
+        # `parameter.data = ...` keeps the tensor, and may bring another layout.
+        moved = self.groups and self._strides != [*map(Tensor.stride, self.trainable)]
+        if moved or len(seen) != len(self._seen) or not all(map(is_, seen, self._seen)):
             self.every = [parameter for settings in self.optimizer.param_groups for parameter in settings["params"]]
             self.trainable = list(filter(_REQUIRES_GRAD, self.every))
             self.all_float32 = all(is_plain(p) and p.dtype is torch.float32 for p in self.trainable)
             groups = self.groups_of(_REQUIRES_GRAD)
             self.groups = groups and list(map(self._packed, groups))
-            self._seen = self._look()
+            self._seen, self._strides = self._look(), [*map(Tensor.stride, self.trainable if groups else ())]
 
     def _look(self) -> list[Any]:
         optimizer = self.optimizer

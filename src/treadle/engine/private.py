@@ -14,12 +14,7 @@ from torch import Tensor
 from torch.optim import optimizer as optimizer_module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-add_each, copy_each, lerp_each, norm_each = (
-    torch._foreach_add_,
-    torch._foreach_copy_,
-    torch._foreach_lerp_,
-    torch._foreach_norm,
-)
+add_each, lerp_each, norm_each = torch._foreach_add_, torch._foreach_lerp_, torch._foreach_norm
 scale_each, scaled_each = torch._foreach_mul_, torch._foreach_mul
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 flag_non_finite = torch._amp_foreach_non_finite_check_and_unscale_
