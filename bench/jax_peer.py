@@ -83,7 +83,7 @@ def maker(w: Weights, noise: Any, real: Any) -> dict[str, Any]:
 
 
 LOSSES = {f"{loss.__name__}-small": {"": loss} for loss in (mlp, transformer, unet, embedding, gru)}
-LOSSES["gan-small"] = {"critic": critic, "maker": maker}
+LOSSES |= {"mnist-small": {"": mlp}, "gan-small": {"critic": critic, "maker": maker}}
 ADAMW = optax.adamw(1e-3, weight_decay=1e-2)
 
 
@@ -98,7 +98,9 @@ def own(w: Weights, name: str) -> Weights:
     return {key: value for key, value in w.items() if key.startswith(name)}
 
 
-def train(job: Job) -> None:
+def train(job: Job, inline: bool) -> None:
+    """By default JAX hands each call to another thread, which costs a tiny step as much as its work."""
+    jax.config.update("jax_cpu_enable_async_dispatch", not inline)
     jax.config.update("jax_platforms", job.device)
     losses = LOSSES[job.cell.workload]
     weights = {name: laid_out(name, value.cpu().numpy()) for name, value in job.start().state_dict().items()}

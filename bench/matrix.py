@@ -14,6 +14,7 @@ from bench.turns import CONTENDERS, Outcome, Track
 from bench.workloads import WORKLOADS
 
 PEERS = ("Ignite", "Accelerate", "Lightning")
+JAX = ("JAX", "JAX inline")
 SHORT_STEP = 2e-3
 SHORT = ["mlp-small", "transformer-large", "--only", "eager", "compiled", "hand", "Ignite", "--rounds", "3"]
 
@@ -54,34 +55,36 @@ TABLES = {
 
 
 def measure(track: Track, cell: Cell, names: list[str], rounds: int) -> dict[str, Outcome]:
-    """Only small models are compiled on the CPU. JAX runs the plain form of those that are not Hugging Face's."""
-    small = cell.workload.endswith("small")
+    """Only small models are compiled on the CPU, and for the peers only in their plain form."""
+    small, plain = cell.workload.endswith("small"), cell in TABLES["Models"].values()
+    compiles = small or track.device == "cuda"
     takes_part = {
-        "compiled": (small or track.device == "cuda") and cell.call not in ("manual", "resume"),
-        "JAX": small and cell in TABLES["Models"].values() and not WORKLOADS[cell.workload].collate,
-    }
+        "compiled": compiles and cell.call not in ("manual", "resume"),
+        "Ignite compiled": compiles and plain,
+    } | dict.fromkeys(JAX, small and plain and not WORKLOADS[cell.workload].collate)
     return track.race(cell, [name for name in names if takes_part.get(name, True)], rounds)
 
 
-def ratio(outcomes: dict[str, Outcome], name: str, other: str) -> float | None:
-    """Turn by turn, since the machine's speed drifts."""
-    if not all(each in outcomes and outcomes[each].turns for each in (name, other)):
+def ratio(timed: dict[str, Outcome], name: str, *others: str) -> float | None:
+    """To the fastest of the others. It is taken turn by turn, since the machine's speed drifts."""
+    rivals = [timed[other] for other in others if other in timed]
+    if name not in timed or not rivals:
         return None
-    return statistics.median(a / b for a, b in zip(outcomes[name].turns, outcomes[other].turns, strict=True))
+    fastest = min(rivals, key=lambda rival: rival.seconds)
+    return statistics.median(a / b for a, b in zip(timed[name].turns, fastest.turns, strict=True))
 
 
 def row_of(name: str, outcomes: dict[str, Outcome]) -> list[str]:
     timed = {contender: outcome for contender, outcome in outcomes.items() if outcome.turns}
-    fastest = min((peer for peer in PEERS if peer in timed), key=lambda peer: timed[peer].seconds, default="")
-    pairs = [("eager", "hand"), ("eager", fastest), ("compiled", fastest)]
-    to_hand, to_peer, compiled = ratios = [ratio(outcomes, *pair) for pair in pairs]
+    pairs = [("eager", "hand"), ("eager", *PEERS), ("compiled", *PEERS, "Ignite compiled")]
+    to_hand, to_peer, compiled = ratios = [ratio(timed, *pair) for pair in pairs]
     hand, eager = timed.get("hand"), timed.get("eager")
     missed = {
         "hand": to_hand and to_hand > 1.05,
         "peer": to_peer and to_peer > 1,
         "memory": hand and eager and eager.memory - eager.copied > 1.1 * hand.memory,
-        "2x": hand and fastest and hand.seconds < SHORT_STEP and (compiled or to_peer or 0) > 0.5,
-        "JAX": name == "mlp-small" and (ratio(outcomes, "compiled", "JAX") or 0) > 1,
+        "2x": hand and hand.seconds < SHORT_STEP and (compiled or to_peer or 0) > 0.5,
+        "JAX": name == "mlp-small" and (ratio(timed, "compiled", *JAX) or 0) > 1,
     }
     times = [f"{1e6 * timed[each].seconds:,.0f}" if each in timed else "" for each in CONTENDERS]
     misses = ", ".join(target for target, miss in missed.items() if miss)

@@ -1,6 +1,6 @@
 """The contenders of the speed matrix that run on torch.
 
-The peers run the tuned hand loop's own step, logging and validation inside their loops, which is their fastest form.
+The peers run the tuned hand loop's own step, logging and validation inside their loops, with none of their own.
 They save and resume by their own means. Each function goes on until `job.tick` raises.
 """
 
@@ -182,11 +182,13 @@ def with_accelerate(job: Job) -> None:
     hand.run()
 
 
-def with_ignite(job: Job) -> None:
+def with_ignite(job: Job, compile: bool = False) -> None:
     from ignite.engine import Engine
     from ignite.handlers import Checkpoint
 
     hand, outputs = Hand(job), []
+    if compile:
+        hand.parts = [(name, torch.compile(loss), own) for name, loss, own in hand.parts]
     if job.cell.scores:
         evaluator = Engine(lambda _, batch: outputs.append(hand.score(batch)))
 

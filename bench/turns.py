@@ -25,10 +25,11 @@ from bench import peers
 from bench.job import Cell, Interrupted, Job
 
 TURN_SECONDS = 0.1
+SAVES = 3  # in a turn at least, since the system may finish the last while the process is stopped
 
 
-def with_jax(job: Job) -> None:
-    importlib.import_module("bench.jax_peer").train(job)
+def with_jax(job: Job, inline: bool = False) -> None:
+    importlib.import_module("bench.jax_peer").train(job, inline)
 
 
 # What each imports ahead of its cells, and what it runs.
@@ -37,9 +38,11 @@ CONTENDERS: dict[str, tuple[str, Callable[[Job], None]]] = {
     "compiled": ("treadle.engine.fit", partial(peers.with_treadle, compile=True)),
     "hand": ("torch", peers.by_hand),
     "Ignite": ("ignite.handlers", peers.with_ignite),
+    "Ignite compiled": ("ignite.handlers", partial(peers.with_ignite, compile=True)),
     "Accelerate": ("accelerate", peers.with_accelerate),
     "Lightning": ("lightning", peers.with_lightning),
     "JAX": ("bench.jax_peer", with_jax),
+    "JAX inline": ("bench.jax_peer", partial(with_jax, inline=True)),
 }
 
 
@@ -72,7 +75,8 @@ class Runner:
         self.job = job = Job(cell, folder, device, self._started, self._tick)
         # A turn holds whole rounds of saving, of logging or of the batches' lengths. So does the warm-up.
         own = job.count if job.workload.collate else 50 if cell.workload.endswith("small") else 1
-        self._period = 1 if cell.scores else cell.save or cell.epoch or own
+        saves = 1 if cell.call == "resume" else SAVES
+        self._period = 1 if cell.scores else saves * cell.save if cell.save else cell.epoch or own
         self._next = 1 if cell.scores else max(3, self._period + 1)
         self._ticks = self._counted = 0
         self._began, self._more = 0.0, True

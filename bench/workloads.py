@@ -191,6 +191,7 @@ ADVERSARIES = {"critic": critic_loss, "maker": maker_loss}
 WORKLOADS = {
     "mlp-small": Workload(mlp, partial(labelled, 12_800, 32), 64, {"": classify}),
     "mlp-large": Workload(partial(mlp, 1024, 1024, 1024), partial(labelled, 5120, 1024), 256, {"": classify}),
+    "mnist-small": Workload(partial(mlp, 784, 128), partial(labelled, 6400, 784), 64, {"": classify}),
     "transformer-small": Workload(
         partial(Transformer, 64, 16, 32, 2, 1), partial(counting, 800, 16, 64), 8, {"": next_word}
     ),
