@@ -43,7 +43,6 @@ class Hand:
         self.move_averages = get_ema_multi_avg_fn(self.cell.average or 0)
         self.autocast = partial(torch.autocast, job.device, torch.bfloat16) if self.cell.bf16 else nullcontext
         self.backward: Callable[..., None] = Tensor.backward
-        self.save: Callable[[], Any] = self.save_durably
         self.number = self.passes = 0
         self.window: dict[str, list[Tensor]] = {}
         self.history = open(job.folder / "history.jsonl", "a", buffering=1)  # noqa: SIM115
@@ -119,7 +118,8 @@ class Hand:
     def saved(self) -> dict[str, Any]:
         return {"model": self.model, "optimizer": self.optimizers[0], "hand": self}
 
-    def save_durably(self) -> None:
+    def save(self) -> None:
+        """Durably, as Treadle does. A peer puts its own in this one's place."""
         folder = self.job.folder
         with open(folder / "partial", "wb") as file:
             torch.save({name: part.state_dict() for name, part in self.saved().items()}, file)
