@@ -295,9 +295,9 @@ def test_generated_code_keeps_to_its_own_memory(extra):
 
     def go(compile):
         torch.manual_seed(0)
-        data = torch.randn(8, 1, 5, 5) - torch.linspace(2, -2, 8).view(8, 1, 1, 1)
+        data = torch.randn(8, 1, 9, 9) - torch.linspace(2, -2, 8).view(8, 1, 1, 1)
         keywords = {"batch_size": 2, "steps": 8, "log": 1, "shuffle": False, "compile": compile}
-        return train(False, data, model=nn.Conv2d(1, 3, 1), loss=both, **keywords)
+        return train(False, data, model=nn.Conv2d(1, 3, 1, stride=2), loss=both, **keywords)
 
     compiled, eager = go(True), go(False)
     assert plan_of(compiled)["compile_from"] == 2, plan_of(compiled)["why"]
