@@ -18,9 +18,11 @@ from treadle.recipes.driving.policy import load_policy
 from treadle.recipes.driving.settings import Small
 from treadle.recipes.driving.sim.drivers import load_drivers
 from treadle.recipes.driving.sim.interface import LEFT, Route
+from treadle.recipes.driving.sim.scoring import Outcome
 
 pytest.importorskip("highway_env")
 
+from treadle.recipes.driving.sim import testing
 from treadle.recipes.driving.sim.expert import expert, pedals
 from treadle.recipes.driving.sim.junction import Junction
 
@@ -155,6 +157,16 @@ def test_a_run_senses_on_the_road_what_was_recorded_for_it(collected, model):
         assert list(drivers([state], [junction.view])[0]) == expected[0].tolist()
         state = junction.step((frame["steer_noise"], frame["throttle_noise"], frame["brake_noise"]))
     assert kind == model
+
+
+def test_drive_takes_the_best_weights_or_the_last(collected, monkeypatch):
+    train(f"--data {collected} --angles 0 --steps 1 --run run")
+    loaded, weights = [], treadle.Run.weights
+    monkeypatch.setattr(treadle.Run, "weights", lambda run, which, *rest: loaded.append(which) or weights(run, 1))
+    monkeypatch.setattr(testing, "attempts", lambda *arguments: [Outcome("lost", True)])
+    for flags in ("", "--checkpoint last"):
+        assert main(f"driving drive run --looks seen --densities empty {flags}".split()) == 0
+    assert loaded == ["best", "last"]
 
 
 def test_an_oracle_run_has_the_experts_pedals(collected):

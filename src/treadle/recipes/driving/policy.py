@@ -23,7 +23,6 @@ class Policy:
         untaught = self.kind == "mimic" and not self._settings.taught
         self.name = ("untaught" if untaught else self.kind) + "+oracle" * self.oracle
         self.needs_masks = self.kind == "squeeze"
-        self.needs_rgb = not self.needs_masks
 
     @torch.no_grad()
     def __call__(self, rgb: Any, masks: Any, intentions: Any, speeds: Any, commands: Any) -> np.ndarray:

@@ -34,6 +34,12 @@ class Pipeline(Small):
 
     data: str | None = None
     """Episodes to train on. By default --episodes are recorded into RUN/data."""
+    epochs: int | None = None
+    """How many epochs each student trains, in place of --steps."""
+    seed: int = 0
+    """Decides the episodes, the first weights, the samples' order and the held-out routes."""
+    mimic_weight: float = Small.mimic_weight
+    """The weight of the mimic loss."""
     validate: int | str | None = 1000
     """How often each network is validated."""
     models: list[Model] = field(default_factory=lambda: ["straight", "mimic", "baseline"])
@@ -59,6 +65,9 @@ class Pipeline(Small):
     init: Any = _no_flag(None)
     init_checkpoint: Any = _no_flag(None)
     validate_at: Any = _no_flag(None)
+    best: Any = _no_flag(["min:valid/loss"])
+    patience: Any = _no_flag(None)
+    stale: Any = _no_flag(False)
     ranks: Any = _no_flag(1)
     allow: Any = _no_flag(())
 

@@ -37,6 +37,8 @@ class Collect(Bounded):
 class Drive(Bounded):
     driver: str = field(metadata={"positional": True})
     """A run of `driving train`, or `expert`, or `straight`: the expert's pedals with no steering."""
+    checkpoint: Literal["best", "last"] = "best"
+    """Which of a run's weights drive."""
     routes: int = 60
     """Routes for each look and density: a third each go left, right and straight."""
     looks: list[Looks] = field(default_factory=lambda: ["seen", "unseen"])

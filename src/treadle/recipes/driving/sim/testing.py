@@ -23,7 +23,7 @@ def held_out_routes(count: int, looks: list[str], density: Density, seed: int) -
 
 def drive(simulator: Simulator, settings: Drive, others: Sequence[Simulator] = ()) -> list[Score]:
     """With `others`, several routes are driven side by side, which is faster for a network."""
-    model, drivers = load_drivers(settings.driver)
+    model, drivers = load_drivers(settings.driver, settings.checkpoint)
     for path in filter(None, (settings.out, settings.record)):
         path.parent.mkdir(parents=True, exist_ok=True)
     conditions = {
