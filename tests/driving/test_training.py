@@ -86,6 +86,12 @@ def test_a_mimic_learns_the_embeddings_that_embed_made(town, teacher, capsys, mo
     assert Path("run/validation/valid/predictions.csv").read_text() == Path("run/outputs/predictions.csv").read_text()
 
 
+def test_a_folders_name_never_reads_as_a_formula():
+    write_frame(Path("=1+1/episode_0"), 0)
+    train("--data =1+1 --valid =1+1 --steps 1 --run run")
+    assert {row["episode"] for row in predictions("run")} == {str(Path("=1+1/episode_0").resolve())}
+
+
 def test_embeddings_follow_the_sample_and_the_teacher(teacher):
     def embeddings(by, steers, speed=3):
         for number, steer in enumerate(steers):

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from treadle.errors import UsageError
 from treadle.runs.outcomes import Outcome, Runs, outcomes
 from treadle.runs.run import parse_rule
-from treadle.sheets import inert
 
+FORMULA_STARTS = tuple("=+-@＝＋－＠")
 REPEATS = ("seed", "fold")
 FOLD_FACTS = ("data.", "valid.", "schedule.steps")
 """What a run records that follows from its fold or seed."""
@@ -215,4 +215,5 @@ def _named(statuses: Mapping[str, str]) -> str:
 def _inert(value: Any) -> Any:
     if value is None or type(value) in (int, float):
         return value
-    return inert(_text(value))
+    text = _text(value)
+    return f"'{text}" if text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(FORMULA_STARTS) else text
