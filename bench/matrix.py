@@ -54,15 +54,15 @@ TABLES = {
 }
 
 
-def measure(track: Track, cell: Cell, names: list[str], rounds: int) -> dict[str, Outcome]:
+def entrants(cell: Cell, names: list[str], device: str) -> list[str]:
     """Only small models are compiled on the CPU, and for the peers only in their plain form."""
     small, plain = cell.workload.endswith("small"), cell in TABLES["Models"].values()
-    compiles = small or track.device == "cuda"
+    compiles = small or device == "cuda"
     takes_part = {
         "compiled": compiles and cell.call not in ("manual", "resume"),
         "Ignite compiled": compiles and plain,
     } | dict.fromkeys(JAX, small and plain and not WORKLOADS[cell.workload].collate)
-    return track.race(cell, [name for name in names if takes_part.get(name, True)], rounds)
+    return [name for name in names if takes_part.get(name, True)]
 
 
 def ratio(timed: dict[str, Outcome], name: str, *others: str) -> float | None:
@@ -74,7 +74,7 @@ def ratio(timed: dict[str, Outcome], name: str, *others: str) -> float | None:
     return statistics.median(a / b for a, b in zip(timed[name].turns, fastest.turns, strict=True))
 
 
-def row_of(name: str, outcomes: dict[str, Outcome]) -> list[str]:
+def row_of(name: str, outcomes: dict[str, Outcome], columns: list[str]) -> list[str]:
     timed = {contender: outcome for contender, outcome in outcomes.items() if outcome.turns}
     pairs = [("eager", "hand"), ("eager", *PEERS), ("compiled", *PEERS, "Ignite compiled")]
     to_hand, to_peer, compiled = ratios = [ratio(timed, *pair) for pair in pairs]
@@ -86,7 +86,7 @@ def row_of(name: str, outcomes: dict[str, Outcome]) -> list[str]:
         "2x": hand and hand.seconds < SHORT_STEP and (compiled or to_peer or 0) > 0.5,
         "JAX": name == "mlp-small" and (ratio(timed, "compiled", *JAX) or 0) > 1,
     }
-    times = [f"{1e6 * timed[each].seconds:,.0f}" if each in timed else "" for each in CONTENDERS]
+    times = [f"{1e6 * timed[each].seconds:,.0f}" if each in timed else "" for each in columns]
     misses = ", ".join(target for target, miss in missed.items() if miss)
     return [name, *times, *(f"{each:.2f}" if each else "" for each in ratios), misses]
 
@@ -102,6 +102,21 @@ def remarks(name: str, outcomes: dict[str, Outcome]) -> list[str]:
     return found
 
 
+def report(track: Track, title: str, cells: dict[str, Cell], names: list[str], rounds: int) -> list[str]:
+    """Print one group's times and memory, and return what there is to remark on."""
+    fields = {name: entrants(cell, names, track.device) for name, cell in cells.items()}
+    columns = [each for each in CONTENDERS if any(each in field for field in fields.values())]
+    results = {name: track.race(cell, fields[name], rounds) for name, cell in cells.items()}
+    header = ["", *columns, "eager ÷ hand", "eager ÷ peer", "compiled ÷ peer", "misses"]
+    show(f"{title}: µs a step", header, (row_of(*pair, columns) for pair in results.items()), track.device)
+    memory = (
+        [name, *(f"{found[each].memory / 2**20:,.0f}" if each in found else "" for each in columns)]
+        for name, found in results.items()
+    )
+    show(f"{title}: peak MiB", ["", *columns], memory, track.device)
+    return [remark for pair in results.items() for remark in remarks(*pair)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", default=[""])
@@ -113,24 +128,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.short:
         arguments = parser.parse_args([*SHORT, "--device", arguments.device])
-    results: dict[str, dict[str, Outcome]] = {}
-
-    def timed(cells: dict[str, Cell]) -> Any:
-        for name, cell in cells.items():
-            results[name] = measure(track, cell, arguments.only, arguments.rounds)
-            yield row_of(name, results[name])
-
-    header = ["", *CONTENDERS, "eager ÷ hand", "eager ÷ peer", "compiled ÷ peer", "misses"]
+    said = []
     with Track(arguments.only, arguments.device, arguments.cpu_time) as track:
         for title, cells in TABLES.items():
             if chosen := {name: cell for name, cell in cells.items() if any(part in name for part in arguments.cells)}:
-                show(f"{title}: µs a step", header, timed(chosen), arguments.device)
-    memory = (
-        [name, *(f"{found[each].memory / 2**20:,.0f}" if each in found else "" for each in CONTENDERS)]
-        for name, found in results.items()
-    )
-    show("Peak memory, MiB", ["", *CONTENDERS], memory, arguments.device)
-    said = [remark for pair in results.items() for remark in remarks(*pair)]
+                said += report(track, title, chosen, arguments.only, arguments.rounds)
     print("", *said, sep="\n")
     sys.exit(any("FAILED" in remark or "OTHER WORK" in remark for remark in said))
 

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
 
 import torch
 
@@ -22,5 +21,5 @@ def show(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], de
     """Print a Markdown table."""
     hardware = f"{processor()}, {torch.get_num_threads()} threads" if device == "cpu" else torch.cuda.get_device_name()
     print(f"\n{title} ({hardware}, torch {torch.__version__})\n")
-    for row in chain([header, ["---"] * len(header)], rows):
+    for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row), "|", flush=True)

@@ -33,7 +33,8 @@ def test_other_work_is_noticed(tmp_path):
 
 def test_each_missed_target_is_named():
     def misses(**given):
-        return row_of("mlp-small", {name: Outcome(turns=[t / 1e6], memory=m) for name, (t, m) in given.items()})[-1]
+        outcomes = {name: Outcome(turns=[micros / 1e6], memory=memory) for name, (micros, memory) in given.items()}
+        return row_of("mlp-small", outcomes, [])[-1]
 
     others = {"hand": (100, 100), "Ignite": (102, 1), "Lightning": (500, 1), "JAX": (52, 1)}
     assert misses(eager=(101, 109), compiled=(50, 1), **others) == ""
