@@ -2,6 +2,7 @@
 
 import gc
 import random
+import warnings
 import weakref
 from functools import partial
 
@@ -85,6 +86,37 @@ def test_a_wrong_graph_is_caught_and_leaves_no_trace(monkeypatch, wrong):
     assert_identical(result, train(False, compile=False))
     assert plan_of(result)["compile_from"] is None
     assert plan_of(result)["why"] in (result[2].path / "log.txt").read_text()
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_masks_and_missing_values_neither_fail_a_graph_nor_spare_it_the_check(monkeypatch, factor):
+    def masked(model, batch):
+        return model(batch.nan_to_num()).index_fill(1, torch.tensor([0]), -torch.inf)
+
+    def generate(graph, *_):
+        return lambda *inputs: [each * factor for each in graph(*inputs)]
+
+    monkeypatch.setattr(compiler, "generate_code", generate)
+    model, x = net(), table(24)[0].index_fill(1, torch.tensor([2]), torch.nan)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        assert_close(treadle.predict(model, masked, x, batch_size=8, compile=True), masked(model, x))
+    assert any("other values" in str(each.message) for each in warned) == (factor != 1)
+
+
+def test_a_rate_that_is_a_tensor_is_followed_in_any_group(graphs):
+    def go(compile):
+        rate = torch.tensor(0.1)
+
+        def make_optimizer(parameters):
+            first, *rest = parameters
+            return torch.optim.SGD([{"params": [first]}, {"params": rest, "lr": rate}], lr=0.1)
+
+        keywords = {"make_optimizer": make_optimizer, "hooks": lambda step: rate.mul_(0.5), "compile": compile}
+        return train(False, table(48), model=net(), steps=5, **keywords)[0].state_dict()
+
+    assert_close(go(True), go(False))
+    assert len(graphs) == 4
 
 
 @pytest.mark.parametrize("changes", [1, 99])
@@ -302,6 +334,62 @@ def test_generated_code_keeps_to_its_own_memory(extra):
     compiled, eager = go(True), go(False)
     assert plan_of(compiled)["compile_from"] == 2, plan_of(compiled)["why"]
     assert_close(*([row["train/extra"] for row in each[2].history] for each in (compiled, eager)), rtol=1e-3, atol=0)
+
+
+@torch.library.custom_op("treadle_tests::misdescribed", mutates_args=())
+def misdescribed(x: torch.Tensor) -> torch.Tensor:
+    """Its result is laid out otherwise than the compiler is told, as happens with torch's own operators."""
+    return x.T.contiguous().T
+
+
+misdescribed.register_fake(torch.empty_like)
+
+
+def test_a_result_in_an_unforeseen_layout_is_caught_however_faint():
+    def faint(model, batch):
+        return 1 + misdescribed(batch) / 1000
+
+    x = table(24)[0]
+    with pytest.warns(UserWarning, match="runs eagerly.*stride"):
+        assert_close(treadle.predict(net(), faint, x, batch_size=8, compile=True), faint(None, x))
+
+
+def test_gradients_that_are_parts_of_each_other_accumulate_apart():
+    def joined(model, batch):
+        shifted = batch[0] + torch.cat([model[0], model[1]]) + model[2]
+        return (shifted @ model[3]).view(-1).square().mean()  # a product as a loop can be viewed like any other
+
+    def go(compile):
+        torch.manual_seed(0)
+        model = nn.ParameterList([torch.randn(2), torch.randn(2), torch.randn(4), torch.randn(4, 3)])
+        keywords = {"make_optimizer": partial(torch.optim.SGD, lr=0.1), "batch_size": 24, "accumulate": 2, "steps": 4}
+        return train(False, table(48), model=model, loss=joined, compile=compile, **keywords)
+
+    compiled = go(True)
+    assert plan_of(compiled)["compile_from"] == 2, plan_of(compiled)["why"]
+    assert_close(compiled[0].state_dict(), go(False)[0].state_dict())
+
+
+def test_what_an_update_changes_in_place_is_noticed_by_autograd_and_by_the_data():
+    def go(compile):
+        model, x = nn.ParameterList([torch.ones(4)]), table()[0]
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def editing(batch):
+            x.add_(1)
+            return (batch * model[0]).mean()
+
+        keywords = {"batch_size": 8, "steps": 5, "seed": 0, "run": False, "device": "cpu", "compile": compile}
+        with treadle.Loop(x, state={"model": model, "optimizer": optimizer}, **keywords) as loop:
+            for step in loop:
+                before = model[0].square().sum()
+                step.update(optimizer, editing)
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    before.backward()
+        assert loop.run.plan["updates"]["optimizer"]["compile_from"] == (2 if compile else None)
+        return model[0]
+
+    assert_close(go(True), go(False))
 
 
 def test_evaluate_and_predict_keep_their_graphs_and_follow_the_model(graphs):

@@ -159,7 +159,7 @@ def test_steps_by_hand_are_clipped_once(style):
     assert not optimizer._optimizer_step_pre_hooks
 
 
-@pytest.mark.parametrize("oddity", ["none", "transposed", "missing", "frozen", "laid out anew"])
+@pytest.mark.parametrize("oddity", ["none", "transposed", "missing", "frozen", "laid out anew", "state anew"])
 def test_a_step_by_hand_is_torchs_whatever_its_gradients(oddity):
     def one_step(model, optimizer, batch, number):
         optimizer.zero_grad()
@@ -173,6 +173,9 @@ def test_a_step_by_hand_is_torchs_whatever_its_gradients(oddity):
         optimizer.step()
         if oddity == "laid out anew" and number == 3:
             model[0].weight.data = model[0].weight.data.T.contiguous().T
+        elif oddity == "state anew":
+            moment = optimizer.state[model[0].weight]["exp_avg"]
+            moment.data = moment.T.contiguous().T
 
     expected, model = net(), net()
     plain, optimizer = (OPTIMIZERS["adamw"](each.parameters()) for each in (expected, model))
@@ -199,6 +202,48 @@ def test_a_graph_from_before_a_step_by_hand_is_refused_as_in_plain_torch():
             optimizer.step()
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 value.backward()
+
+
+def test_a_parameter_that_outgrows_its_state_is_refused_as_in_plain_torch():
+    model = nn.ParameterList([torch.ones(4, 2)])
+    optimizer = Adam(model.parameters())
+    with treadle.Loop(None, state={"m": model, "o": optimizer}, steps=3, run=False, device="cpu") as loop:
+        for step in loop:
+            if step.number == 3:
+                model[0].data = torch.ones(5, 2)
+            model[0].grad = torch.ones_like(model[0])
+            with pytest.raises(RuntimeError, match="must match") if step.number == 3 else nullcontext():
+                optimizer.step()
+
+
+class HalvedInPlace(torch.autograd.Function):
+    forward = staticmethod(lambda context, value: value.clone())
+    backward = staticmethod(lambda context, gradient: gradient.mul_(0.5))
+
+
+def lay_out_anew(parameter):
+    parameter.grad = parameter.grad.T.contiguous().T
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate", "ignore:grad and param")
+@pytest.mark.parametrize("oddity", ["writes to its gradient", "hook", "listed twice"])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_update_is_torchs_whatever_its_backward_pass_or_list(oddity, accumulate):
+    def halved(model, batch):
+        value = loss(model, batch)["loss"]
+        return {"loss": HalvedInPlace.apply(value) if oddity == "writes to its gradient" else value}
+
+    def make_optimizer(parameters):
+        parameters = list(parameters)
+        if oddity == "hook":
+            parameters[0].register_post_accumulate_grad_hook(lay_out_anew)
+        return Adam(parameters + parameters[:1] * (oddity == "listed twice"), lr=0.01)
+
+    expected = net()
+    plain_loop(expected, make_optimizer(expected.parameters()), table(48), clip=0.2, loss=halved)
+    keywords = {"batch_size": 8 // accumulate, "accumulate": accumulate, "epochs": 3, "shuffle": False, "clip": 0.2}
+    model = train(False, table(48), model=net(), make_optimizer=make_optimizer, loss=halved, **keywords)[0]
+    assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("value", "diverges"), [(3e38, False), (math.inf, True), (math.nan, True)])

@@ -1,7 +1,6 @@
 """The gradient of a step's loss, over all its batches and all ranks."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -26,9 +25,6 @@ class Backward:
         self._plan, self._device, self._ranks = plan, device, ranks
         self.half = HALVES.get(precision)
         self._autocast = self.half and torch.autocast(device.type, self.half)
-        self._constant = lru_cache(256)(
-            lambda number, dtype, device: torch.full((), number, dtype=dtype, device=device)
-        )
 
     def __call__(
         self,
@@ -56,7 +52,7 @@ class Backward:
         self, graph: Graph | None, loss: Loss, parts: list[Any], samples: list[int | None], work: Work, weight: float
     ) -> tuple[Values, Tensor]:
         """The gradients of the totals are summed. They are divided by the usual count, and then put right."""
-        plan, each, total = self._plan, [], self._constant(0, torch.float32, self._device)
+        plan, each, total = self._plan, [], torch.zeros((), dtype=torch.float32, device=self._device)
         count: Any = 0
         reduction = Reduction(work.parameters) if self._ranks > 1 else None
         overlaps = plan.made and not plan.whole_backward and not plan.compile_from
@@ -104,7 +100,7 @@ class Backward:
             if self._plan.whole_backward or type(objective) is not Tensor:
                 (objective * weight).backward()
             else:
-                private.backward(objective, self._constant(weight, objective.dtype, objective.device), work.parameters)
+                private.backward(objective, torch.full_like(objective, weight), work.parameters)
         detached = dict(zip(values, map(frozen, values.values()), strict=True))
         return detached, detached["loss"] if objective is values["loss"] else objective.detach(), count
 
@@ -117,11 +113,12 @@ def _accumulate(parameters: list[Tensor], gradients: list[Tensor | None]) -> Non
     pairs = [(p, g) for p, g in zip(parameters, gradients, strict=True) if g is not None]
     if later := [(p.grad, g) for p, g in pairs if p.grad is not None]:
         private.add_each(*map(list, zip(*later, strict=True)))
-    taken = set()  # generated code gives equal gradients one memory, and each is later scaled in place
+    taken = set()  # generated code gives equal gradients, or parts, one memory, and each is later scaled in place
     for parameter, gradient in pairs:
         if parameter.grad is None:
-            parameter.grad = gradient.clone() if gradient.data_ptr() in taken else gradient
-            taken.add(gradient.data_ptr())
+            memory = gradient.untyped_storage().data_ptr()
+            parameter.grad = gradient.clone() if memory in taken else gradient
+            taken.add(memory)
 
 
 def _has_reentrant_checkpoint(objective: Tensor) -> bool:

@@ -45,10 +45,7 @@ class ByHand:
         if args or keywords or step is None or self._calls or not lists.groups or _is_scaled(self._optimizer):
             return own_step(*args, **keywords)
         gradients, ordinary = self._settle(step)
-        if ordinary and self._update.step_fused(lists.every, gradients):
-            # The kernel does not say so, and a graph that was kept from before would use the new weights in silence.
-            torch.autograd.graph.increment_version([each for each in lists.every if each.grad is not None])
-        else:
+        if not (ordinary and self._update.step_fused(lists.every, gradients)):
             self.step_as_they_are(step)
         return None
 

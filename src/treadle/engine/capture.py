@@ -122,11 +122,12 @@ class Capture:
         old, table = self._tables.get(kind, ((), None))
         if table is None or len(old) != len(numbers):
             table = torch.zeros(len(numbers), len(numbers[0]), dtype=torch.float64, device=self._device)
-        elif numbers == old and type(numbers[0][0]) is not Tensor:
+        elif numbers == old:
             return table
+        numbers = [(*map(float, row),) for row in numbers]  # one that is a tensor may be changed in place
         self._tables[kind] = numbers, table
         if table.is_cpu:
-            table.numpy()[:] = [[*map(float, row)] for row in numbers]
+            table.numpy()[:] = numbers
         else:
             table.copy_(torch.tensor(numbers, dtype=torch.float64), non_blocking=True)
         return table

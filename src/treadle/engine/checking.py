@@ -30,16 +30,15 @@ def run_checked(
         expected = eager(*copies)
     outputs = compiled(*inputs)
     pairs = list(zip(tensors_in(outputs), tensors_in(expected), strict=True))
-    sizes = [_size(want) for _, want in pairs if want.is_floating_point()]
-    if all(size < float("inf") for size in sizes):  # else the finite check has its say
-        changed = [
-            pair
-            for pair in zip(inputs, copies, strict=True)
-            if isinstance(pair[0], Tensor) and id(pair[0]) not in stepped
-        ]
-        floor, tolerance = statistics.median(sizes or [0]), HALF_TOLERANCE if half else TOLERANCE
-        if not all(_close(got, want, floor, tolerance) for got, want in pairs + changed):
-            raise Mismatch("the compiled graph gave other values or gradients than the eager one")
+    sizes = [_size(want.nan_to_num(0, 0, 0)) for _, want in pairs if want.is_floating_point()]
+    pairs += [
+        (got, want)
+        for got, want in zip(inputs, copies, strict=True)
+        if isinstance(got, Tensor) and id(got) not in stepped
+    ]
+    floor, tolerance = statistics.median(sizes or [0]), HALF_TOLERANCE if half else TOLERANCE
+    if not all(_close(got, want, floor, tolerance) for got, want in pairs):
+        raise Mismatch("the compiled graph gave other values or gradients than the eager one")
     return outputs
 
 
@@ -93,4 +92,7 @@ def _size(tensor: Tensor) -> float:
 def _close(got: Tensor, want: Tensor, floor: float, tolerance: float) -> bool:
     if not want.is_floating_point():
         return int((got != want).sum()) <= max(1, FLIPS * want.numel())
+    if not (finite := want.isfinite()).all():  # a mask or a missing value, or else the finite check has its say
+        finite &= got.isfinite()
+        got, want = got[finite], want[finite]
     return torch.equal(got, want) or _size(got.double() - want.double()) <= tolerance * (_size(want) + floor)

@@ -1,14 +1,14 @@
 """From a traced graph to generated code, with the private names of Inductor that this takes."""
 
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import count
-from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch._dispatch.python import no_python_dispatcher
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -16,7 +16,7 @@ from torch._inductor.decomposition import decompositions
 from torch._inductor.inductor_prims import force_stride_order
 from torch._inductor.output_code import CompiledFxGraph
 
-from treadle.engine import hardware, loops
+from treadle.engine import hardware, loops, private
 from treadle.engine.checking import Mismatch
 from treadle.trees import tensors_in
 
@@ -24,6 +24,7 @@ aten = torch.ops.aten
 ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
 ALLOCATE = "empty_strided_cpu"
 ALLOCATION = re.compile(rf"{ALLOCATE}\([\d, ()]*torch\.\w+\)")  # of a constant size
+ASSERTION = re.compile(r"\bassert_size_stride\w*\(.*")
 CALL = re.compile(r"^def call\(.*\n(?: .*\n|\n)*", re.MULTILINE)
 BETTER_EAGER = {
     aten.max_pool2d_with_indices.default,
@@ -37,7 +38,7 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     settings: dict[str, Any] = {"fallback_random": True, "deterministic": deterministic}
     if device.type == "cuda":
         settings["triton.cudagraphs"] = True
-        return _shortcut(compile_fx(graph, inputs, config_patches=settings), recycles=False)
+        return _shortcut(compile_fx(graph, inputs, config_patches=settings), fixed=False, recycles=False)
     parts = [part.graph for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]  # a checkpoint is one
     nodes = [node for part in parts for node in part.nodes]
     tensors = tensors_in([node.meta.get("example_value") for node in nodes])
@@ -54,7 +55,7 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
         "pattern_matcher": not small,  # its patterns lead back to library calls
         "cpp_wrapper": False,
         "graph_partition": False,
-        "size_asserts": not fixed,  # else the first call's check has seen these very sizes
+        "size_asserts": True,  # a library's result in an unforeseen layout may be too faint a fault for the comparison
         "post_grad_custom_post_pass": _Mending(small),
         "cpp.threads": 1 if small else -1,
         "cpp.min_chunk_size": 512 if small else max(512, ATEN_GRAIN // torch.get_num_threads()),
@@ -62,7 +63,7 @@ def generate_code(graph: Any, inputs: list[Any], device: torch.device, determini
     # On one thread a generated scatter is deterministic too, and much faster than the kernel that the flag asks for.
     with hardware.determinism(torch.are_deterministic_algorithms_enabled() and not small):
         compiled = compile_fx(graph, inputs, config_patches=settings, decompositions=_Table(small))
-    return _shortcut(compiled, recycles=small)
+    return _shortcut(compiled, fixed, recycles=small)
 
 
 def _interpolate(*arguments: Any, **keywords: Any) -> Any:
@@ -126,19 +127,16 @@ class _Mending(CustomGraphPass):
         return get_hash_for_files((__file__, loops.__file__), str(self._small))
 
 
-def _shortcut(compiled: Any, recycles: bool) -> Callable[..., Any]:
+def _shortcut(compiled: Any, fixed: bool, recycles: bool) -> Callable[..., Any]:
     """Calls generated code directly, once a first call has shown that torch's wrappers only pass values through."""
     grad_mode, watched = torch.is_grad_enabled(), False
     direct: Any = None
-
-    def recycle(graph: Any, inputs: list[Any]) -> Any:
-        nonlocal direct
-        outputs, direct = _recycling(graph, inputs)
-        return outputs
+    changed: list[int] = []
 
     def call(*arguments: Any) -> Any:
         nonlocal direct, watched
         if direct:
+            private.note_changed([arguments[index] for index in changed])
             torch._C._set_grad_enabled(False)
             try:
                 return direct([*arguments])
@@ -146,20 +144,29 @@ def _shortcut(compiled: Any, recycles: bool) -> Callable[..., Any]:
                 torch._C._set_grad_enabled(grad_mode)
         if watched:
             return compiled(*arguments)
-        watched, (results, graph) = True, _watch(compiled, arguments)
+        before = [*map(_version, arguments)]
+        watched, (results, graph, made) = True, _watch(compiled, arguments, recycles)
+        changed.extend(index for index, each in enumerate(arguments) if _version(each) != before[index])
         if graph:
-            direct = partial(recycle, graph) if recycles else graph.current_callable
+            direct = _trimmed(graph, made, tensors_in([arguments, results])) if fixed else graph.current_callable
         return results
 
     return call
 
 
-def _watch(compiled: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
+def _version(argument: Any) -> int:
+    return private.version(argument) if isinstance(argument, Tensor) and not argument.is_inference() else 0
+
+
+def _watch(compiled: Callable[..., Any], arguments: Sequence[Any], recycles: bool) -> tuple[Any, Any, list[Tensor]]:
+    """A call's results, its generated graph if that may be called directly, and the buffers to recycle."""
     calls, original = [], CompiledFxGraph.__call__
+    made: list[Tensor] = []
 
     def spy(graph: Any, inputs: list[Any]) -> Any:
         given, plain = list(inputs), not torch.is_grad_enabled()
-        calls.append((graph, given, plain, outputs := original(graph, inputs)))
+        with _buffers_noted(graph.current_callable.__globals__, made) if recycles else nullcontext():
+            calls.append((graph, given, plain, outputs := original(graph, inputs)))
         return outputs
 
     CompiledFxGraph.__call__ = spy  # type: ignore[method-assign, assignment]
@@ -170,25 +177,30 @@ def _watch(compiled: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any,
     if len(calls) == 1 and not torch._C._is_any_autocast_enabled():
         graph, given, plain, outputs = calls[0]
         if plain and [*map(id, given), None, *map(id, outputs)] == [*map(id, arguments), None, *map(id, results)]:
-            return results, graph
-    return results, None
+            return results, graph, made
+    return results, None, []
 
 
-def _recycling(graph: Any, inputs: list[Any]) -> tuple[Any, Callable[[list[Any]], Any]]:
-    """The outputs of a call, and the same code with that call's buffers built in, other than those that outlive it."""
-    generated, made = graph.current_callable, []
-    scope = generated.__globals__
-
-    def allocate(*layout: Any) -> Any:
-        made.append(scope[ALLOCATE](*layout))
+@contextmanager
+def _buffers_noted(scope: dict[str, Any], made: list[Tensor]) -> Iterator[None]:
+    def allocate(*layout: Any) -> Tensor:
+        made.append(original(*layout))
         return made[-1]
 
-    outputs = FunctionType(generated.__code__, scope | {ALLOCATE: allocate})(list(inputs))
-    outliving = {tensor.untyped_storage().data_ptr() for tensor in tensors_in([inputs, outputs])}
-    kept = {f"kept{index}": buffer for index, buffer in enumerate(made) if buffer.data_ptr() not in outliving}
-    names = (f"kept{index}" for index in count())
-    source, found = ALLOCATION.subn(
-        lambda own: name if (name := next(names)) in kept else own[0], CALL.findall(graph.source_code)[0]
-    )
-    exec(source, scope := scope | kept)
-    return outputs, scope["call"] if found == len(made) else generated
+    original, scope[ALLOCATE] = scope[ALLOCATE], allocate
+    try:
+        yield
+    finally:
+        scope[ALLOCATE] = original
+
+
+def _trimmed(graph: Any, made: list[Tensor], outliving: list[Tensor]) -> Any:
+    """The code of a call that has passed its assertions, without them, and with the buffers that stay inside it."""
+    source, scope = ASSERTION.sub("pass", CALL.findall(graph.source_code)[0]), dict(graph.current_callable.__globals__)
+    if made and len(made) == len(ALLOCATION.findall(source)):
+        taken = {tensor.untyped_storage().data_ptr() for tensor in outliving}
+        scope |= {f"kept{index}": buffer for index, buffer in enumerate(made) if buffer.data_ptr() not in taken}
+        names = (f"kept{index}" for index in count())
+        source = ALLOCATION.sub(lambda own: name if (name := next(names)) in scope else own[0], source)
+    exec(source, scope)
+    return scope["call"]

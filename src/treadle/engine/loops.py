@@ -27,7 +27,7 @@ def mm(a: Tensor, b: Tensor) -> Any:
     a = _stored(a.mT).mT if a.stride(-1) != 1 else _stored(a)
     width = b.shape[-1]
     b = _stored(F.pad(b, (0, -width % LANES if width > 2 else 0)))  # a part of a vector is slower than a whole one
-    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)[..., :width]
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)[..., :width].contiguous()  # as a later `view` expects
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:

@@ -56,6 +56,9 @@ class Fused:
         self._adam = type(optimizer) is not SGD
         self._seen: list[Any] = [None]
         self._strides: list[Any] = []
+        self._moments: list[Tensor] = []
+        self._layouts: list[Any] = []
+        self._repeats = False
         self.every: list[Tensor] = []
         self.trainable: list[Tensor] = []
         self.groups: list[Group] | None = None
@@ -67,12 +70,28 @@ class Fused:
         # `parameter.data = ...` keeps the tensor, and may bring another layout.
         moved = self.groups and self._strides != [*map(Tensor.stride, self.trainable)]
         if moved or len(seen) != len(self._seen) or not all(map(is_, seen, self._seen)):
-            self.every = [parameter for settings in self.optimizer.param_groups for parameter in settings["params"]]
-            self.trainable = list(filter(_REQUIRES_GRAD, self.every))
-            self.all_float32 = all(is_plain(p) and p.dtype is torch.float32 for p in self.trainable)
-            groups = self.groups_of(_REQUIRES_GRAD)
-            self.groups = groups and list(map(self._packed, groups))
-            self._seen, self._strides = self._look(), [*map(Tensor.stride, self.trainable if groups else ())]
+            self._gather()
+
+    def refit(self) -> None:
+        """The fused kernels check no size or layout, and `.data = ...` may change either. A graph has its guards."""
+        if self.groups and self._layouts != self._measure():
+            self._gather()
+
+    def _gather(self) -> None:
+        listed = [parameter for settings in self.optimizer.param_groups for parameter in settings["params"]]
+        self.every = list(dict.fromkeys(listed))  # tied weights may be listed twice, and torch then steps them twice
+        self._repeats = len(self.every) < len(listed)
+        self.trainable = list(filter(_REQUIRES_GRAD, self.every))
+        self.all_float32 = all(is_plain(p) and p.dtype is torch.float32 for p in self.trainable)
+        groups = self.groups_of(_REQUIRES_GRAD)
+        self.groups = groups and list(map(self._packed, groups))
+        self._seen = self._look()
+        if groups:
+            self._moments = [tensor for group in groups for column in group.columns for tensor in column]
+            self._strides, self._layouts = [*map(Tensor.stride, self.trainable)], self._measure()
+
+    def _measure(self) -> list[Any]:
+        return [*map(Tensor.stride, self._moments), *map(Tensor.numel, self.trainable)]
 
     def _look(self) -> list[Any]:
         optimizer = self.optimizer
@@ -90,7 +109,7 @@ class Fused:
 
     def groups_of(self, chosen: Callable[[Tensor], bool]) -> list[Group] | None:
         """None until these parameters have their state, which the optimizer's own first step makes."""
-        if not self.known or private.step_is_watched(self.optimizer):
+        if not self.known or self._repeats or private.step_is_watched(self.optimizer):
             return None
         groups = []
         for settings in self.optimizer.param_groups:
@@ -99,7 +118,7 @@ class Fused:
             keys = ADAM_STATE[: 2 + settings["amsgrad"]] if self._adam else SGD_STATE[: bool(settings["momentum"])]
             columns = [[state.get(key) for state in states] for key in keys]
             alike = len({(p.dtype, p.device) for p in parameters}) <= 1 and all(map(is_plain, parameters))
-            if not alike or any(tensor is None for column in columns for tensor in column):
+            if not alike or not all(all(map(_serves, column, parameters)) for column in columns):
                 return None
             for parameter, state in zip(parameters, states, strict=True):
                 _fit(state, keys, parameter)
@@ -132,6 +151,10 @@ class Fused:
                     self.optimizer.state[parameter]["step"] = count.to(count.device if stays else "cpu", copy=True)
 
 
+def _serves(state: Tensor | None, parameter: Tensor) -> bool:
+    return state is not None and state.shape == parameter.shape
+
+
 def _fit(state: dict[str, Tensor], keys: tuple[str, ...], parameter: Tensor) -> None:
     """The kernels walk memory in order, so a tensor laid out unlike its parameter would be updated wrongly."""
     for key in keys:
@@ -148,6 +171,7 @@ def fused_step(
     lr, decay, first, second, eps = map(float, numbers)
     if not parameters:
         return
+    private.note_changed(parameters)
     if rule.adam:
         private.add_each(counts, [one] * len(counts))
         (private.fused_adamw if rule.decoupled else private.fused_adam)(

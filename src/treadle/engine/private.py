@@ -18,6 +18,8 @@ add_each, lerp_each, norm_each = torch._foreach_add_, torch._foreach_lerp_, torc
 scale_each, scaled_each = torch._foreach_mul_, torch._foreach_mul
 fused_adam, fused_adamw, fused_sgd = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 flag_non_finite = torch._amp_foreach_non_finite_check_and_unscale_
+# Fused and generated kernels leave this out. Autograd needs it to refuse a stale graph, and the data to see an edit.
+note_changed = torch._C._increment_version
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 set_deterministic = torch._C._set_deterministic_algorithms  # the public one imports the whole compiler
 profiler_is_on = torch.autograd._profiler_enabled
@@ -41,6 +43,11 @@ def backward(objective: Tensor, weight: Tensor, inputs: Sequence[Tensor]) -> Non
 
 def has_gradient_hooks(parameters: Sequence[Tensor]) -> bool:
     return any(map(_BEFORE_GRADIENT, parameters)) or any(map(_AFTER_GRADIENT, parameters))
+
+
+def may_replace_gradients(parameters: Sequence[Tensor]) -> bool:
+    """Autograd lays a gradient out like its parameter, but a hook that runs after that need not."""
+    return any(map(_AFTER_GRADIENT, parameters))
 
 
 def step_is_watched(optimizer: torch.optim.Optimizer) -> bool:

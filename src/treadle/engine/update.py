@@ -78,7 +78,8 @@ class Update:
         if not stepping:
             self._by_hand.settled = [(gradient, private.version(gradient)) for gradient in gradients]
             return values
-        if (ordinary or not any(map(grads.is_sparse, gradients))) and self.step_fused(lists.trainable, gradients):
+        dense = ordinary or not any(map(grads.is_sparse, gradients))
+        if dense and not private.may_replace_gradients(lists.trainable) and self.step_fused(lists.trainable, gradients):
             return values
         first = [mean]
 
@@ -95,6 +96,7 @@ class Update:
     def step_fused(self, parameters: list[Tensor], gradients: list[Tensor]) -> bool:
         """Step those of the parameters that have a gradient. False if the optimizer must do so itself."""
         lists = self.lists
+        lists.refit()
         complete = len(gradients) == len(parameters) == len(lists.trainable)
         groups = lists.groups if complete else lists.groups_of(lambda parameter: parameter.grad is not None)
         if groups is None:
