@@ -14,6 +14,7 @@ from treadle.errors import UsageError
 from treadle.jobs.folder import Everything
 from treadle.jobs.space import parse_space
 from treadle.jobs.sweep import Sweep, check_size, draws, grid
+from treadle.recipes.bounds import Bounded
 from treadle.runs.files import write_bytes
 from treadle.runs.jobfile import Job, job_files
 from treadle.runs.run import parse_rule
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class Working:
+class Working(Bounded):
     folder: Path = field(metadata={"positional": True})
     """The folder of job files. Their runs and logs are written beside them."""
     script: Path | None = None
@@ -43,9 +44,7 @@ class Working:
     """Run on the Ray cluster at this address. With no address, start a private one on this machine."""
 
     def __post_init__(self) -> None:
-        for name in ("workers", "threads", "tries", "trials", "seeds"):
-            if (value := getattr(self, name, None)) is not None and value < 1:
-                raise UsageError(f"--{name} must be at least 1, not {value}")
+        self.at_least(1, "workers", "threads", "tries")
         if self.ray and "=" in self.ray:
             raise UsageError(f"--ray took {self.ray!r} for its address: put --ray last")
         if self.script and not self.script.is_file():
@@ -73,6 +72,7 @@ class Sweeping(Working):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.at_least(1, "trials", "seeds")
         if (self.recipe is None) == (self.script is None):
             raise UsageError("give either --recipe or --script")
         if (self.method == "grid") != (self.trials is None):

@@ -44,5 +44,5 @@ def write_predictions(folder: Path, run: "treadle.Run", checkpoint: str | int, f
         for batch in frames.in_order(device):
             both = torch.cat([model(batch).controls(batch["branch"]), batch["controls"]], 1).cpu().numpy()
             for numbers, row in zip(both.astype(np.str_), rows, strict=False):
-                episode = frames.samples.episodes[row["episode"]].absolute()  # so it never reads as a formula
+                episode = frames.samples.episodes[row["episode"]]  # an absolute path, so it never reads as a formula
                 writer.writerow([episode, row["frame"], row["angle"], COMMANDS[row["branch"]], *numbers])
