@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from treadle.engine.identity import differences, touches
-from treadle.engine.record import name_of_init
+from treadle.engine.checkpoint.changes import differences, touches
+from treadle.engine.checkpoint.record import name_of_init
 from treadle.errors import Changed, Diverged, UsageError
 from treadle.runs import checkpoints
 from treadle.runs.checkpoints import START, STATE

@@ -10,7 +10,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from treadle.engine.best import score_of
-from treadle.engine.code import digest
+from treadle.engine.checkpoint.code import digest
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Mean, join
 from treadle.metrics.plateau import has_stalled

@@ -13,13 +13,13 @@ from treadle.data.sources import Nothing, as_source
 from treadle.display.console import Console
 from treadle.engine import exhaustion, hardware, signals
 from treadle.engine.average import Average
+from treadle.engine.checkpoint.record import Record
 from treadle.engine.ending import Ending
 from treadle.engine.hooks import Hooks
 from treadle.engine.options import Options
 from treadle.engine.plan import Plan
 from treadle.engine.ranks import Ranks
 from treadle.engine.rates import Rates
-from treadle.engine.record import Record
 from treadle.engine.recorder import Recorder
 from treadle.engine.resuming import Saved, find_checkpoint, initialize
 from treadle.engine.saver import Saver

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from treadle.engine.identity import as_json
+from treadle.engine.checkpoint.changes import as_json
 from treadle.engine.state import modes_kept
 from treadle.errors import UsageError
 from treadle.runs.files import write_bytes

@@ -11,7 +11,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from treadle.data.batches import fingerprint
-from treadle.engine.code import comparable
+from treadle.engine.checkpoint.code import comparable
 from treadle.engine.rates import Rates
 from treadle.engine.state import State
 from treadle.errors import Changed, UsageError

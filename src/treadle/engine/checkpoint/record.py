@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from treadle.engine import code, hardware, identity
+from treadle.engine import hardware
 from treadle.engine.best import DEFAULT
-from treadle.engine.identity import Identity, as_json, differences, flat, refuse_unless_allowed
+from treadle.engine.checkpoint import changes as identity
+from treadle.engine.checkpoint import code
+from treadle.engine.checkpoint.changes import Identity, as_json, differences, flat, refuse_unless_allowed
 from treadle.engine.options import listed
 from treadle.errors import UsageError
 from treadle.runs.provenance import provenance
