@@ -2,13 +2,18 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-slow lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/treadle classify
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore tests/libraries --ignore tests/simulator
+
+# The simulated GPU changes torch for the whole process, so its tests get a process of their own.
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/libraries
+	$(if $(wildcard tests/simulator),$(BIN)/pytest -q tests/simulator)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
