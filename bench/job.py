@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from bench.workloads import WORKLOADS
-from treadle.data.randomness import derive
+from treadle.data.rng import derive
 
 STEPS = 10**7  # never reached: `tick` ends a job by raising
 WARM_UP = 100  # of the schedule

@@ -5,11 +5,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle.data.adapters import Zip
+    from treadle.data.base import Reading, Source
     from treadle.data.batches import Batches
-    from treadle.data.randomness import derive
-    from treadle.data.segments import Segments
-    from treadle.data.source import Reading, Source
-    from treadle.data.sources import Zip
+    from treadle.data.rng import derive
     from treadle.display.images import Image
     from treadle.display.mlflow import MLflow
     from treadle.display.report import report
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from treadle.runs.files import whole_file
     from treadle.runs.run import Run, open
     from treadle.runs.table import table
+    from treadle.segments import Segments
     from treadle.tools.exporting import export
     from treadle.tools.rates import find_rate
 
@@ -41,10 +41,10 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "data.batches": "Batches",
-    "data.randomness": "derive",
-    "data.segments": "Segments",
-    "data.source": "Reading Source",
-    "data.sources": "Zip",
+    "data.rng": "derive",
+    "segments": "Segments",
+    "data.base": "Reading Source",
+    "data.adapters": "Zip",
     "display.images": "Image",
     "display.mlflow": "MLflow",
     "display.report": "report",

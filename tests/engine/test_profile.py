@@ -14,7 +14,7 @@ from harness import Crash, assert_identical, crash_at, interrupted, loss, net, s
 from torch.utils.data import DataLoader
 
 import treadle
-from treadle.data.sources import as_source
+from treadle.data.adapters import as_source
 from treadle.engine import compiler, private, profile, status, waiting
 from treadle.engine.saver import Saver
 from treadle.engine.step import Step

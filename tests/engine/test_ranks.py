@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import treadle
 from treadle.cli import main
-from treadle.data.source import Reading
+from treadle.data.base import Reading
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

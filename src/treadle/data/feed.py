@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from treadle.data.adapters import Nothing, Zip
+from treadle.data.base import Reading, Source
 from treadle.data.batches import Batches, count_samples, needs_moving, to_device
-from treadle.data.source import Reading, Source
-from treadle.data.sources import Nothing, Zip
 from treadle.errors import UsageError
 
 MOST_LEFT_COUNTED = 1000

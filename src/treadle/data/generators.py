@@ -9,7 +9,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from treadle.data.functions import loaded, named
-from treadle.data.randomness import GENERATORS
+from treadle.data.rng import GENERATORS
 
 MAX_DEPTH = 8
 MAX_BRANCHES = 64

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from treadle.data.base import Reading, Source
 from treadle.data.batches import count_samples, fingerprint
-from treadle.data.memory import Memory
-from treadle.data.randomness import reseed
-from treadle.data.source import Reading, Source
+from treadle.data.rng import reseed
+from treadle.data.sampler_state import Memory
 from treadle.data.workers import end_workers, forget_workers, start_spared
 from treadle.errors import UsageError
 from treadle.trees import on_tensors, walk

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treadle.data.randomness import generators_kept
+from treadle.data.rng import fork_rng
 from treadle.data.workers import shielded
 from treadle.engine import compiler, private
 from treadle.engine.checking import Mismatch, run_checked, step_checked, undone_on_error
@@ -163,7 +163,7 @@ class Capture:
             raise compiler.Traced
 
         self._new_process, self._enter = False, stop
-        with generators_kept():  # Python's random numbers are drawn before a graph runs
+        with fork_rng():  # Python's random numbers are drawn before a graph runs
             self._graphs.add(example, self._generate, _unrolls(plan.shape, work))
 
     def _generate(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:

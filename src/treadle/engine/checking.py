@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.data.randomness import generators_kept
+from treadle.data.rng import fork_rng
 from treadle.engine.optimizers import Group, fused_step
 from treadle.trees import on_tensors, tensors_in
 
@@ -26,7 +26,7 @@ def run_checked(
 ) -> Any:
     """The compiled graph's outputs. The inputs whose ids are in `stepped` are left to `step_checked`."""
     copies = on_tensors(lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad), inputs)
-    with generators_kept():
+    with fork_rng():
         expected = eager(*copies)
     outputs = compiled(*inputs)
     pairs = list(zip(tensors_in(outputs), tensors_in(expected), strict=True))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from treadle.data.randomness import GENERATORS, generator_state, set_generator_state
+from treadle.data.rng import GENERATORS, generator_state, set_generator_state
 from treadle.errors import UsageError
 from treadle.runs.plain import MAX_DEPTH, SCALARS
 from treadle.runs.weights import sharded_like

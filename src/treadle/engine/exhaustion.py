@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from treadle.data.batches import count_samples, parts_of
-from treadle.data.randomness import generators_kept
+from treadle.data.rng import fork_rng
 from treadle.data.streams import Stream
 from treadle.engine import hardware
 from treadle.engine.recorder import Recorder
@@ -154,7 +154,7 @@ def _kept_bytes(session: "Session", loss: Any, batch: Any, rows: int) -> int:
             sizes.append(storage.nbytes())
 
     hooks = torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
-    with generators_kept(), hardware.autocast(session.device, session.precision), hooks:
+    with fork_rng(), hardware.autocast(session.device, session.precision), hooks:
         values = as_values(loss(batch))
     session.state.carried |= {name for name, value in values.items() if type(value) is Carry}  # if no step has ended
     return sum(sizes) + 2 * max(sizes)  # the backward pass holds the gradients on both sides of a layer

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from treadle.data.randomness import reseed
+from treadle.data.rng import reseed
 from treadle.errors import UsageError
 from treadle.metrics.monitor import Monitor, check_apart
 from treadle.metrics.window import Gather, Window

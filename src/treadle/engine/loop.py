@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-from treadle.data.randomness import reseed
+from treadle.data.rng import reseed
 from treadle.engine import signals
 from treadle.engine.options import Options
 from treadle.engine.profile import Profile

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from treadle.data.adapters import as_source
 from treadle.data.arrays import Arrays
+from treadle.data.base import Reading, Source
 from treadle.data.batches import count_samples, needs_moving, to_device
 from treadle.data.datasets import Indexed
-from treadle.data.randomness import generators_kept, others_drew, reseed, reseed_torch
-from treadle.data.source import Reading, Source
-from treadle.data.sources import as_source
+from treadle.data.rng import fork_rng, others_drew, reseed, reseed_torch
 from treadle.display.images import Image
 from treadle.engine import hardware
 from treadle.engine.inference import compiled
@@ -91,7 +91,7 @@ class Scorer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        with modes_kept(self._modules), torch.no_grad(), generators_kept():
+        with modes_kept(self._modules), torch.no_grad(), fork_rng():
             for module in self._modules:
                 module.eval()
             yield

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from treadle.data.adapters import Nothing, as_source
+from treadle.data.base import Reading
 from treadle.data.feed import Feed
-from treadle.data.randomness import StepSeeds, generators_kept
-from treadle.data.source import Reading
-from treadle.data.sources import Nothing, as_source
+from treadle.data.rng import StepSeeds, fork_rng
 from treadle.display.console import Console
 from treadle.engine import exhaustion, hardware, signals
 from treadle.engine.average import Average
@@ -79,7 +79,7 @@ class Session:
         drawn = int(torch.randint(2**62, (), device="cpu"))
         if self.device.type == "cuda":
             torch.cuda.init()
-        exits.enter_context(generators_kept())
+        exits.enter_context(fork_rng())
         settled, wanted = previous.get("identity", {}), self.options.precision
         self.seed: int = self.ranks.lead(
             lambda: settled.get("seed", drawn) if self.options.seed is None else self.options.seed

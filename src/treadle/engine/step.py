@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
+from treadle.data.adapters import Zip
 from treadle.data.batches import count_samples, parts_of
-from treadle.data.randomness import generators_kept, reseed
-from treadle.data.sources import Zip
+from treadle.data.rng import fork_rng, reseed
 from treadle.errors import UsageError
 from treadle.metrics.values import Carry, Values
 
@@ -42,7 +42,7 @@ class Step:
         """Where only the next batch can tell, that is read after the body, unless the body asks first."""
         session = self._session
         if session.number < self.number:
-            with generators_kept():
+            with fork_rng():
                 return session.feed.ends_epoch()
         ended = session.feed.ends_epoch()
         if session.hooks.may_draw_after:  # what they draw must not depend on where that batch was loaded

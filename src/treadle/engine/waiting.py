@@ -1,21 +1,13 @@
 """Noticing that a run mostly waits for its data, and saying what to change."""
 
-import os
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
-from treadle.data.arrays import Arrays
-from treadle.data.datasets import Indexed
+from treadle.data.advice import remedy
 from treadle.data.feed import Feed
-from treadle.data.source import Reading, Source
-from treadle.data.sources import Zip
-from treadle.data.streams import Stream
-from treadle.trees import walk
 
 LEAST_SECONDS, LEAST_SHARE = 4.0, 0.5
 
@@ -47,33 +39,3 @@ class Waiting:
             reading.say(
                 f"Note: this run waits for data {waited / passed:.0%} of the time. {remedy(self._feed.source, reading)}"
             )
-
-
-def remedy(source: Source, reading: Reading) -> str:
-    if isinstance(source, Zip):
-        return " ".join(dict.fromkeys(remedy(each, reading) for each in source.sources))
-    if isinstance(source, Arrays):
-        maps: list[bool] = []
-        walk(lambda leaf: maps.append(isinstance(leaf, np.memmap)), source.data)
-        if any(maps):
-            return "Read the memory map into memory, move its file to a faster disk, or read it with shuffle=False."
-        return "Cutting the batches is what takes the time: keep the data in contiguous tensors of a small type."
-    if isinstance(source, Indexed):
-        own = source.loader.num_workers if source.loader is not None else 0
-        if own and not source.loader.persistent_workers:  # type: ignore[union-attr]
-            return _more_workers("the loader's num_workers", own) + " Short epochs need persistent_workers."
-        return _more_workers("the loader's num_workers" if own else "workers", own or reading.workers)
-    if isinstance(source, Stream):
-        if isinstance(source.batches, DataLoader):
-            more = _more_workers("the loader's num_workers", source.batches.num_workers)
-            return f"{more} Each worker must yield its own share of an IterableDataset."
-        return "An iterable is read between steps: make its batches ahead of time, or in a DataLoader with num_workers."
-    return f"Make {type(source).__name__}.read faster, or have it prepare batches ahead."
-
-
-def _more_workers(name: str, now: int) -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    most = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    if now < most:
-        return f"Load it in more processes: set {name} to {min(most, max(4, 2 * now))}."
-    return "Every core has a worker, so make the samples cheaper: decode them once, and augment whole batches."

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.data.randomness import derive
+from treadle.data.rng import derive
 from treadle.errors import UsageError, needs_extra
 from treadle.jobs.folder import Record, folder_lock
 from treadle.jobs.space import Choices, Range, Space

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from treadle.data.sources import as_source
+from treadle.data.adapters import as_source
 from treadle.engine.best import score_of
 from treadle.engine.scoring import Sets, evaluate
 from treadle.errors import UsageError

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from treadle.data.sources import as_source
+from treadle.data.adapters import as_source
 from treadle.display.pages import render
 from treadle.engine.fit import fit
 from treadle.engine.options import Options

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from treadle.data.base import Source
 from treadle.data.generators import generators_of
-from treadle.data.randomness import generator_state, generators_kept, set_generator_state
-from treadle.data.source import Source
+from treadle.data.rng import fork_rng, generator_state, set_generator_state
 from treadle.engine.contents import everything, put, take
 from treadle.engine.state import State
 from treadle.errors import UsageError
@@ -33,7 +33,7 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
     optimizers = {part for part in parts if isinstance(part, Optimizer)}
     shared = tensors | {id(part): part for part in (*modules, *optimizers)}
     with ExitStack() as undo:
-        undo.enter_context(generators_kept())
+        undo.enter_context(fork_rng())
         for owner in (loss, source, *modules):
             for generator in generators_of(owner).values():
                 undo.callback(set_generator_state, generator, generator_state(generator))

@@ -8,9 +8,9 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from treadle.data.arrays import Arrays, is_columns
+from treadle.data.base import Reading, Source
 from treadle.data.datasets import Indexed
-from treadle.data.randomness import derive
-from treadle.data.source import Reading, Source
+from treadle.data.rng import derive
 from treadle.data.streams import Stream
 from treadle.errors import UsageError
 

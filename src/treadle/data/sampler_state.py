@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from treadle.data.base import Reading
 from treadle.data.copies import NotCopied, copy_of, glance, mark_of, refilled
 from treadle.data.generators import branches, generators_of
-from treadle.data.randomness import GENERATORS, generator_state, set_generator_state
-from treadle.data.source import Reading
+from treadle.data.rng import GENERATORS, generator_state, set_generator_state
 
 MAX_DEPTH = 5
 NOT_ENTERED = (type, ModuleType, FunctionType, torch.nn.Module, torch.optim.Optimizer, *GENERATORS)

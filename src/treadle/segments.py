@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from treadle.data.base import Reading, Source
 from treadle.data.batches import fingerprint
-from treadle.data.randomness import derive
-from treadle.data.source import Reading, Source
+from treadle.data.rng import derive
 from treadle.errors import UsageError
 
 WHOLE = int, np.integer

@@ -82,7 +82,7 @@ class StepSeeds:
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
+def fork_rng() -> Iterator[None]:
     """Put the global generators back afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
