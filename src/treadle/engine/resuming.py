@@ -45,7 +45,7 @@ class Saved:
             and self.shared["limit"] == session.limit
             and self.shared["identity"]["accumulate"] == session.options.accumulate
         )
-        session.total = self.shared["total"] if unchanged else session.count_steps()
+        session.total = session.record.total = self.shared["total"] if unchanged else session.count_steps()
 
     def restore(self, session: "Session") -> None:
         shared, own, state = self.shared, self.own(session), session.state
@@ -77,12 +77,12 @@ class Saved:
         session.hooks.load_state_dict(own["hooks"], [each["hooks"] for each in windows])
         session.status.seconds_before, session.follows_progress = shared["seconds"], shared["follows_progress"]
         session.seeds.body_draws = own["body_draws"]
-        moved = [name for name in SAME_MACHINE if shared["plan"][name] != session.record.plan[name]]
+        moved = [name for name in SAME_MACHINE if shared["plan"][name] != session.plan[name]]
         if moved:
             told = ", ".join(f"{name} was {shared['plan'][name]}" for name in moved)
             session.console.say(f"The update is planned again, and its last bits may differ: {told}.")
         else:
-            session.record.plan["threads"] = shared["plan"]["threads"]
+            session.plan["threads"] = shared["plan"]["threads"]
         session.updates.load_state_dict(own["updates"], not moved, longer=shared["total"] != session.total)
         session.saver.continue_from(self.place, None if self.is_start else session.number)
 

@@ -13,7 +13,7 @@ from treadle.data.rng import StepSeeds, fork_rng
 from treadle.display.console import Console
 from treadle.engine import exhaustion, hardware, signals
 from treadle.engine.average import Average
-from treadle.engine.checkpoint.record import Record
+from treadle.engine.checkpoint.record import Experiment, Record
 from treadle.engine.ending import Ending
 from treadle.engine.hooks import Hooks
 from treadle.engine.options import Options
@@ -57,13 +57,14 @@ class Session:
         previous, last_status = self._claim()
         self._choose(previous, exits)
         self._assemble(data, exits)
-        self.record = Record(self, previous, loss)
+        self.record = self._record(previous, loss)
         saved = find_checkpoint(self, last_status) if previous else None
         if saved:
             saved.restore(self)
         else:
+            self.record.identity()
             initialize(self)
-        exits.enter_context(hardware.configured(self.device, options.deterministic, self.record.plan["threads"]))  # type: ignore[arg-type]
+        exits.enter_context(hardware.configured(self.device, options.deterministic, self.plan["threads"]))
         self.buffers = state.buffers() if self.ranks.size > 1 else []
         self._open(saved, previous, last_status, exits)
 
@@ -127,6 +128,41 @@ class Session:
         self.updates = exits.enter_context(closing(Updates(self)))
         self.saver = Saver(self)
 
+    def _record(self, previous: dict[str, Any], loss: Any) -> Record:
+        plan = {
+            "device": self.device.type,
+            "hardware": hardware.name_of(self.device),
+            "torch": str(torch.__version__),
+            "ranks": self.ranks.size,
+            "compile": self.options.compile,
+            "precision": self.precision,
+            "threads": torch.get_num_threads(),
+        }
+        self.plan: dict[str, Any] = self.ranks.lead(lambda: plan)
+        experiment = Experiment(
+            options=self.options,
+            state=self.state,
+            seed=self.seed,
+            precision=self.precision,
+            data=self.feed.source,
+            valid=self.recorder.sources,
+            loss=loss,
+            steered=self.recorder.steered,
+            best_rules=list(self.recorder.best.rules),
+            optimizer_settings=self.rates.on_entry,
+            schedules=self.rates.describe(),
+            schedule_settings={name: each.describe() for name, each in self.rates.schedules.items()},
+            needs_total=any(schedule.needs_total for schedule in self.rates.distinct),
+            plan=self.plan,
+        )
+        record = Record(experiment, previous, self.folder, self.ranks.lead, self.console.say)
+        record.total = self.total
+        return record
+
+    def _write_record(self) -> None:
+        shown = ("channels_last", "compile_from", "why")
+        self.record.write({name: {key: plan[key] for key in shown} for name, plan in self.updates.plans().items()})
+
     def count_steps(self) -> int | None:
         epochs, steps = self.limit
         left = None if epochs == math.inf else self.feed.steps_left(epochs)
@@ -143,10 +179,11 @@ class Session:
         if self.ending.untouched:
             self.ending.stand(previous)
         else:
-            self.record.write()
+            self._write_record()
         sinks = self.options.sinks if self.ranks.rank == 0 else ()
         for sink in sinks:  # closed after the last row and status are written
             exits.callback(getattr(sink, "close", lambda: None))
+        exits.callback(self.record.close)
         exits.push(self.ending.close)
         exits.enter_context(exhaustion.explained(self))
         folder.begin(say)
@@ -185,7 +222,8 @@ class Session:
             "limit": self.limit,
             "follows_progress": self.follows_progress,
             "identity": self.record.identity(),
-            "plan": self.record.plan,
+            "record": self.record.state_dict(),
+            "plan": self.plan,
             "state": self.state.shared_dict(),
             "rates": self.rates.state_dict(),
             "history": self.folder.history.size,
@@ -206,13 +244,11 @@ class Session:
 
     def announce_plan(self, name: str, plan: Plan) -> None:
         where = (
-            f"{self.device}, {torch.get_num_threads()} threads"
-            if self.device.type == "cpu"
-            else self.record.plan["hardware"]
+            f"{self.device}, {torch.get_num_threads()} threads" if self.device.type == "cpu" else self.plan["hardware"]
         )
         ranks = f"{self.ranks.size} ranks, " * (self.ranks.size > 1)
         self.console.say(f"Plan{f' for {name}' * bool(name)}: {ranks}{where}, {self.precision}, {plan}.")
-        self.record.write()
+        self._write_record()
 
     def next_step(self) -> Step:
         epoch = self.feed.epoch + 1

@@ -69,10 +69,8 @@ class Updates:
         session, made = self._session, update.plan.made
         if not callable(loss):
             raise UsageError(f"an update needs the loss as a function of the batch, not as a {type(loss).__name__}")
-        if hasattr(update, "kernels"):
-            session.record.note_loss(update.name, loss)
-        else:
-            session.record.check_loss(update.name, loss)
+        session.record.use_loss(update.name, loss)
+        if not hasattr(update, "kernels"):
             modules = self._state.modules.values() if update.plan.channels_last or not made else ()
             strict = self.device.type == "cuda" and self._options.deterministic and update.plan.strict
             update.kernels = Kernels(modules, self.device, self.precision, strict, session.console.say)

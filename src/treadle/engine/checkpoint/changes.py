@@ -12,14 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from treadle.data.batches import fingerprint
 from treadle.engine.checkpoint.code import comparable
-from treadle.engine.rates import Rates
 from treadle.engine.state import State
 from treadle.errors import Changed, UsageError
 from treadle.runs.plain import MAX_DEPTH, NAMESPACES
 from treadle.runs.redaction import masked
 
 Identity = dict[str, Any]
-KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable", "initial_lr")
+NOT_COMPARED = ("foreach", "fused", "capturable", "differentiable", "initial_lr", "train_mode")
 MOST_NAMED = 8
 
 
@@ -54,7 +53,7 @@ def flat(values: Mapping[str, Any], prefix: str = "") -> Identity:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def of_state(state: State, rates: Rates, total: int | None) -> Identity:
+def of_state(state: State, optimizer_settings: Mapping[str, list[dict[str, Any]]]) -> Identity:
     parameters = state.parameters()
     names = {parameter: name for name, parameter in parameters.items()}
     facts: dict[str, Any] = {
@@ -65,14 +64,12 @@ def of_state(state: State, rates: Rates, total: int | None) -> Identity:
     }
     for name, optimizer in state.optimizers.items():
         facts[f"{name}.type"] = type(optimizer).__name__
-        for index, (group, settings) in enumerate(zip(optimizer.param_groups, rates.on_entry[name], strict=False)):
+        for index, (group, settings) in enumerate(zip(optimizer.param_groups, optimizer_settings[name], strict=False)):
             # A newer torch may bring new flags, which are off.
-            chosen = {key: value for key, value in settings.items() if key not in KERNEL_CHOICES and value is not False}
+            chosen = {key: value for key, value in settings.items() if key not in NOT_COMPARED and value is not False}
             chosen["parameters"] = _summary([names.get(parameter, "?") for parameter in group["params"]])
             facts[f"{name}.{index}" if index else name] = chosen
-    if any(schedule.needs_total for schedule in rates.distinct):
-        facts["schedule.steps"] = total
-    return flat(facts | rates.describe())
+    return flat(facts)
 
 
 def _summary(names: list[str]) -> str:
