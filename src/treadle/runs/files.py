@@ -2,12 +2,26 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from treadle.errors import UsageError
+
+URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)(::|:/)")
+"""Also matches s3:/bucket, which is what Path makes of a URL, and fsspec's chains. A drive letter is no scheme."""
+
+
+def local_path(where: str | os.PathLike[str]) -> Path:
+    """A path that the user gave, with ~ expanded. A URL is refused, since Path would take it for a relative path."""
+    if url := URL.match(Path(where).as_posix() + "/"):
+        raise UsageError(
+            f"{url['scheme']}://... is a URL, and only local paths can be used here: "
+            "give a path on this machine, or on a file system that is mounted on it"
+        )
+    return Path(where).expanduser()
 
 
 def sync(path: Path) -> None:
@@ -26,7 +40,7 @@ def whole_file(
     """Open a file that takes its name only once it is written to the end. With `durable`, it survives a power cut."""
     if not mode.startswith("w"):
         raise UsageError(f'a whole file is written afresh, so mode must be "w" or "wb", not {mode!r}')
-    path = Path(path)
+    path = local_path(path)
     draft = path.with_name(f".{path.name[:60]}.{os.urandom(6).hex()}.draft")
     try:
         with draft.open(mode, **keywords) as file:

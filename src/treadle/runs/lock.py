@@ -1,36 +1,42 @@
-"""A lock that ends with the process that took it, and that readers can probe without writing."""
+"""A file lock that ends with the process that took it, and that readers can probe without writing."""
 
-import fcntl
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Self
+from urllib.parse import quote
 
-_held: set["Lock"] = set()
+Unlock = Callable[[], None]
+_held: dict["Lock", tuple[Unlock, os.stat_result]] = {}
 
 
 class Lock:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor = -1
 
     def acquire(self, wait: float = 0.5) -> bool:
         """Whether the lock was taken. The short wait outlasts a reader's probe."""
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + wait
-        while not _take(descriptor, fcntl.LOCK_EX):
+        while not (unlock := _try_lock(self.path, exclusive=True)):
             if time.monotonic() >= deadline:
-                os.close(descriptor)
                 return False
             time.sleep(0.01)
-        self._descriptor = descriptor
-        _held.add(self)
+        _held[self] = unlock, self.path.stat()
         return True
+
+    def is_intact(self) -> bool:
+        """Whether this process holds the lock, and the path still names the file that was locked."""
+        try:
+            return self in _held and os.path.samestat(_held[self][1], self.path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def release(self) -> None:
         if self in _held:
-            _held.remove(self)
-            os.close(self._descriptor)
+            unlock, _ = _held.pop(self)
+            unlock()
 
     def __enter__(self) -> Self:
         self.acquire(wait=float("inf"))
@@ -42,27 +48,55 @@ class Lock:
 
 def is_held(path: Path) -> bool:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        unlock = _try_lock(path, exclusive=False)
     except FileNotFoundError:
         return False
-    try:
-        return not _take(descriptor, fcntl.LOCK_SH)
-    finally:
-        os.close(descriptor)
+    if unlock:
+        unlock()
+    return not unlock
 
 
-def _take(descriptor: int, mode: int) -> bool:
+def _try_flock(path: Path, exclusive: bool) -> Unlock | None:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT if exclusive else os.O_RDONLY, 0o666)
     try:
-        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except BlockingIOError:
-        return False
-    return True
+        os.close(descriptor)
+        return None
+    return partial(os.close, descriptor)
 
 
-def _disown() -> None:
-    # A forked loader worker shares its parent's locks, and would keep them after the parent was killed.
+def _try_sqlite_lock(path: Path, exclusive: bool) -> Unlock | None:
+    """For Windows. msvcrt has no shared locks, so two readers would take each other for a writer. SQLite has both."""
+    import sqlite3
+
+    uri = f"file:{quote(os.fspath(path.absolute()), safe='')}?mode={'rwc' if exclusive else 'ro'}"
+    try:
+        database = sqlite3.connect(uri, timeout=0, uri=True, check_same_thread=False)
+    except sqlite3.OperationalError:
+        path.open("ab" if exclusive else "rb").close()  # raises the OSError that names the cause
+        raise
+    try:
+        database.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE" if exclusive else "PRAGMA schema_version")
+    except sqlite3.OperationalError as error:
+        database.close()
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            return None
+        raise
+    return database.close
+
+
+def _release_all() -> None:
     for lock in list(_held):
         lock.release()
 
 
-os.register_at_fork(after_in_child=_disown)
+try:
+    import fcntl
+except ImportError:
+    _try_lock = _try_sqlite_lock
+else:
+    _try_lock = _try_flock
+    if hasattr(os, "register_at_fork"):
+        # A forked loader worker shares its parent's locks, and would keep them after the parent was killed.
+        os.register_at_fork(after_in_child=_release_all)
