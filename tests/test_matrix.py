@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from bench import peers
-from bench.matrix import TABLES, row_of
-from bench.turns import Outcome, Runner
+from bench.matrix import peers
+from bench.matrix.table import TABLES, row_of
+from bench.matrix.turns import Outcome, Runner
 
 CELLS = {name: cell for table in TABLES.values() for name, cell in table.items()}
 QUICK = [name for name in CELLS if name.endswith("small") and not name.startswith("bert")]

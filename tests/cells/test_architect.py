@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from bench import cells_reference as reference
-from bench.cells_weights import copy_weights
+from bench.recipes import cells_reference as reference
+from bench.recipes.cells_weights import copy_weights
 from treadle.recipes.cells.architect import beta_penalty, first_order_loss, second_order_loss, weights_of
 from treadle.recipes.cells.supernet import Supernet
 

@@ -12,8 +12,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 import treadle
-from bench import cells_reference as reference
-from bench.cells_weights import copy_weights, counterparts
+from bench.recipes import cells_reference as reference
+from bench.recipes.cells_weights import copy_weights, counterparts
 from treadle.cli import main
 from treadle.recipes.cells import Retraining, Search, classifier, scoring
 from treadle.recipes.cells.derivation import derive_genotype

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from bench import cells_reference as reference
-from bench.cells_weights import copy_weights, counterparts
+from bench.recipes import cells_reference as reference
+from bench.recipes.cells_weights import copy_weights, counterparts
 from treadle import UsageError
 from treadle.recipes.cells import norm
 from treadle.recipes.cells.architect import weights_of

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle
-from bench.sequence_memory import peak_bytes
+from bench.recipes.sequence_memory import peak_bytes
 
 EAGER = {"compile": False, "device": "cpu", "quiet": True}
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle
-from bench.sequence_plain import Plain
+from bench.recipes.sequence_plain import Plain
 from treadle.cli import main
 from treadle.recipes import sequence
 from treadle.recipes.sequence import Train, corpus, training

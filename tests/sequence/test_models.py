@@ -4,8 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.sequence_memory import peak_bytes
-from bench.sequence_plain import Plain
+from bench.recipes.sequence_memory import peak_bytes
+from bench.recipes.sequence_plain import Plain
 from treadle import UsageError
 from treadle.recipes.sequence.cells import CELLS
 from treadle.recipes.sequence.core import Core, linear

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from treadle.errors import UsageError
 
-URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+)(::|:/)")
+URL = re.compile(r"(\w+::)*(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):/")
 """Also matches s3:/bucket, which is what Path makes of a URL, and fsspec's chains. A drive letter is no scheme."""
 
 

@@ -1,8 +1,8 @@
 """The seconds that it takes to score a path, in the supernet and by a replica.
 
-python -m bench.widths_scoring FOLDER
+python -m bench.recipes.widths_scoring FOLDER
 
-FOLDER is that of `bench.widths`. Each round scores a path that has not run before, as a search mostly does.
+FOLDER is that of `bench.recipes.widths`. Each round scores a path that has not run before, as a search mostly does.
 """
 
 import argparse
@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 import treadle
+from bench.recipes.widths import BUDGET, COMMON, SCORED_IMAGES, SPACE, STEPS
 from bench.timing import interleaved, show
-from bench.widths import BUDGET, COMMON, SCORED_IMAGES, SPACE, STEPS
 from treadle.recipes.widths import Search
 from treadle.recipes.widths.scorers import Recalibrated, Replica, answers, held_out
 from treadle.recipes.widths.task import Task

@@ -1,6 +1,6 @@
 """How soon each command answers `--help`, and how soon each recipe's default has taken its first step.
 
-python -m bench.starts [--rounds 3] [--only help import steps] [--commands classify "cells search"]
+python -m bench.costs.starts [--rounds 3] [--only help import steps] [--commands classify "cells search"]
 """
 
 import argparse

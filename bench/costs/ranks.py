@@ -1,4 +1,4 @@
-"""ResNet-20 on two one-thread ranks, against hand-written DDP and against one rank: `python -m bench.ranks`."""
+"""ResNet-20 on two one-thread ranks, against hand-written DDP and against one rank: `python -m bench.costs.ranks`."""
 
 import argparse
 import multiprocessing

@@ -1,6 +1,6 @@
 """How soon `treadle sequence train` takes its first step on a large text, and with how much memory of its own.
 
-python -m bench.sequence_start
+python -m bench.recipes.sequence_start
 """
 
 import argparse

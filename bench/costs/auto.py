@@ -1,4 +1,4 @@
-"""compile="auto" against on and off, with a cold cache and compile time included: `python -m bench.auto [MODEL...]`.
+"""compile="auto" against on and off, cold cache and compile time included: `python -m bench.costs.auto [MODEL...]`.
 
 Each figure is a whole `fit` in a new process. A long run is timed through its start, its compile and some seconds of
 steps, and the rest is scaled from those steps; with --in-full every run goes to its end.
@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import treadle
+from bench.matrix.workloads import classify, labelled, mlp
 from bench.timing import show
-from bench.workloads import classify, labelled, mlp
 
 SAMPLE_SECONDS = 4
 
@@ -68,7 +68,7 @@ def measure(name: str, steps: int, compile: bool | str, in_full: bool) -> dict[s
 
 def cold(*arguments: object) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
-        program = f"from bench.auto import *; print(json.dumps(measure{arguments!r}))"
+        program = f"from bench.costs.auto import *; print(json.dumps(measure{arguments!r}))"
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
         return json.loads(subprocess.check_output([sys.executable, "-c", program], env=environment))
 

@@ -1,6 +1,6 @@
 """The latency of an exported path, beside the uniform network of its cost and the full one.
 
-python -m bench.widths_latency SEARCH_RUN
+python -m bench.recipes.widths_latency SEARCH_RUN
 
 The search must be one with a supernet. Each network is exported, and timed as `torch.export.load` returns it.
 """

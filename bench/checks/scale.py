@@ -1,4 +1,4 @@
-"""Long runs and large data: `python -m bench.scale`."""
+"""Long runs and large data: `python -m bench.checks.scale`."""
 
 import os
 import resource

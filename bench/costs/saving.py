@@ -1,4 +1,4 @@
-"""How long a 200 MB checkpoint holds up training: `python -m bench.saving`.
+"""How long a 200 MB checkpoint holds up training: `python -m bench.costs.saving`.
 
 The stall is the longest gap between two steps around each save. The total is what ten saves add to the run.
 """

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bench.job import Job, Shuffled
+from bench.matrix.job import Job, Shuffled
 
 Weights = dict[str, Any]
 

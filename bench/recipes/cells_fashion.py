@@ -1,6 +1,6 @@
 """Search on Fashion-MNIST, then retrain the found cell, DARTS_V2 and two random cells on one budget.
 
-python -m bench.cells_fashion FOLDER [STAGE...]
+python -m bench.recipes.cells_fashion FOLDER [STAGE...]
 
 The runs are kept in FOLDER, so the same command continues an experiment that was stopped.
 """

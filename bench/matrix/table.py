@@ -8,10 +8,10 @@ import statistics
 import sys
 from typing import Any
 
-from bench.job import Cell
+from bench.matrix.job import Cell
+from bench.matrix.turns import CONTENDERS, Outcome, Track
+from bench.matrix.workloads import WORKLOADS
 from bench.timing import show
-from bench.turns import CONTENDERS, Outcome, Track
-from bench.workloads import WORKLOADS
 
 PEERS = ("Ignite", "Accelerate", "Lightning")
 JAX = ("JAX", "JAX inline")
@@ -135,7 +135,3 @@ def main() -> None:
                 said += report(track, title, chosen, arguments.only, arguments.rounds)
     print("", *said, sep="\n")
     sys.exit(any("FAILED" in remark or "OTHER WORK" in remark for remark in said))
-
-
-if __name__ == "__main__":
-    main()

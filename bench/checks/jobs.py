@@ -1,4 +1,4 @@
-"""Tiny jobs on local workers and on Ray: `python -m bench.jobs overhead`, or `kills`."""
+"""Tiny jobs on local workers and on Ray: `python -m bench.checks.jobs overhead`, or `kills`."""
 
 import argparse
 import contextlib
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch
 
-from bench import tiny_job
-from bench.sameness import assert_same
+from bench.checks import tiny_job
+from bench.checks.sameness import assert_same
 from bench.timing import interleaved, show
 
 EXECUTORS = {"local": [], "Ray": ["--ray"]}

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from bench.job import STEPS, WARM_UP, Job, Stream
+from bench.matrix.job import STEPS, WARM_UP, Job, Stream
 
 
 def outputs_of(model: nn.Module, batch: Any) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from bench.workloads import WORKLOADS
+from bench.matrix.workloads import WORKLOADS
 from treadle.data.rng import derive
 
 STEPS = 10**7  # never reached: `tick` ends a job by raising

@@ -1,6 +1,6 @@
 """A wayback model learns a dependency that a stack with as much activation memory cannot, and what memory each takes.
 
-python -m bench.sequence_memory
+python -m bench.recipes.sequence_memory
 """
 
 import argparse

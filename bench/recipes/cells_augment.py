@@ -1,6 +1,6 @@
 """Crop, flip, normalise and cutout on a batch, against Pillow on each image, and as a share of a training step.
 
-python -m bench.cells_augment
+python -m bench.recipes.cells_augment
 """
 
 import random
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from bench.cells import cifar_like, recipe_step, timed
+from bench.recipes.cells import cifar_like, recipe_step, timed
 from bench.timing import interleaved, show
 from treadle.recipes.cells.retraining import Retrainer
 from treadle.recipes.cells.settings import Retraining

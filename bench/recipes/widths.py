@@ -1,6 +1,6 @@
 """Width search on Fashion-MNIST: the found paths retrained, and how well each way of scoring ranks paths.
 
-python -m bench.widths FOLDER [--seconds N]
+python -m bench.recipes.widths FOLDER [--seconds N]
 
 It runs on one thread. Results are kept in FOLDER, so the same command continues.
 """

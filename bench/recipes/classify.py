@@ -1,4 +1,4 @@
-"""Time to accuracy of `treadle classify`: python -m bench.fashion (other flags go to the command)
+"""Time to accuracy of `treadle classify`: python -m bench.recipes.classify (other flags go to the command)
 
 Each run is a new process with an empty compiler cache, timed from its start to its exit.
 ResNet-20 trains again with one more epoch in its cycle, until it reaches the target.

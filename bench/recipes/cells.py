@@ -1,6 +1,6 @@
 """A step of search and of retraining, through the engine, against the plain eager form of DARTS.
 
-python -m bench.cells [search] [second] [retrain] [--batch-size N] [--rounds N] [--small]
+python -m bench.recipes.cells [search] [second] [retrain] [--batch-size N] [--rounds N] [--small]
 """
 
 import argparse
@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import torch
 
-from bench import cells_reference as reference
-from bench.cells_weights import copy_weights
+from bench.recipes import cells_reference as reference
+from bench.recipes.cells_weights import copy_weights
 from bench.timing import interleaved, show
 from treadle import vision
 from treadle.recipes.cells.retraining import Retrainer

@@ -1,4 +1,4 @@
-"""The driving cache: `python -m bench.driving_data speed|memory EPISODES`."""
+"""The driving cache: `python -m bench.recipes.driving_data speed|memory EPISODES`."""
 
 import json
 import os
@@ -95,7 +95,7 @@ def memory(folder: Path) -> None:
         data.mkdir()
         for number, episode in enumerate(find_episodes(folder.resolve()) * copies):
             (data / f"episode_{number}").symlink_to(episode)
-        filling = peak_megabytes(["bench.driving_data", "fill", data], cache)
+        filling = peak_megabytes(["bench.recipes.driving_data", "fill", data], cache)
         training = peak_megabytes(["treadle", *TRAIN.split(), "--data", data, "--run", run], cache)
         rows.append((copies, round(sum(file.stat().st_size for file in cache.rglob("*.npy")) / 1e6), filling, training))
     show("Peak resident memory, MB", ("Copies of the data", "Cache, MB", "Filling it", "Training and validating"), rows)

@@ -1,4 +1,4 @@
-"""SIGKILL at random moments, over eager and compiled runs: `python -m bench.kills [--kills 200]`.
+"""SIGKILL at random moments, over eager and compiled runs: `python -m bench.checks.kills [--kills 200]`.
 
 Every killed run must end bit for bit like an undisturbed one, and no kill may take away a checkpoint.
 """
@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 import treadle
+from bench.matrix.workloads import classify, labelled
 from bench.timing import show
-from bench.workloads import classify, labelled
 from treadle.trees import on_tensors
 
 STEPS = 600

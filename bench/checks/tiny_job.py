@@ -1,4 +1,4 @@
-"""The job that bench.jobs runs. It keeps a journal, and with --kills may kill itself or its worker at any moment."""
+"""The job that jobs.py runs. It keeps a journal, and with --kills may kill itself or its worker at any moment."""
 
 import argparse
 import os

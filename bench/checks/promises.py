@@ -1,4 +1,4 @@
-"""The same trials on Treadle and its peers, on their defaults with checkpoints on: `python -m bench.promises`.
+"""The same trials on Treadle and its peers, on their defaults with checkpoints on: `python -m bench.checks.promises`.
 
 A trainer takes a folder, saves every 5 steps, continues from the folder if it can, and calls `after(step)`.
 """
@@ -27,7 +27,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import treadle
-from bench.kills import Augmented, noisy_net
+from bench.checks.kills import Augmented, noisy_net
 from bench.timing import show
 
 STEPS, SAVE, SIZE = 24, 5, 16

@@ -1,6 +1,6 @@
 """Milliseconds for a training step of each recurrent model, beside hand loops on the same model at the same precision.
 
-python -m bench.sequence_speed
+python -m bench.recipes.sequence_speed
 """
 
 import argparse
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import treadle
-from bench.sequence_plain import Plain
+from bench.recipes.sequence_plain import Plain
 from bench.timing import interleaved, show
 from treadle.recipes.sequence import Train, training
 from treadle.recipes.sequence.alphabet import Alphabet

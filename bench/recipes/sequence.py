@@ -1,7 +1,7 @@
 """The default sequence model on Tiny Shakespeare: its final score, and its time to 2.71 bpc beside a transformer's.
 
-    python -m bench.sequence score input.txt
-    python -m bench.sequence race input.txt
+    python -m bench.recipes.sequence score input.txt
+    python -m bench.recipes.sequence race input.txt
 
 Both are scored on the last 10% of the text, outside the timing. The recipe's time runs from the call, so it includes
 loading, validation and a checkpoint every 50 steps. The transformer's is its training steps alone, at the faster

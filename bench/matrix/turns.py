@@ -21,15 +21,15 @@ from typing import Any, Self
 
 import torch
 
-from bench import peers
-from bench.job import Cell, Interrupted, Job
+from bench.matrix import peers
+from bench.matrix.job import Cell, Interrupted, Job
 
 TURN_SECONDS = 0.1
 SAVES = 3  # in a turn at least, since the system may finish the last while the process is stopped
 
 
 def with_jax(job: Job, inline: bool = False) -> None:
-    importlib.import_module("bench.jax_peer").train(job, inline)
+    importlib.import_module("bench.matrix.jax_peer").train(job, inline)
 
 
 # What each imports ahead of its cells, and what it runs.
@@ -41,8 +41,8 @@ CONTENDERS: dict[str, tuple[str, Callable[[Job], None]]] = {
     "Ignite compiled": ("ignite.handlers", partial(peers.with_ignite, compile=True)),
     "Accelerate": ("accelerate", peers.with_accelerate),
     "Lightning": ("lightning", peers.with_lightning),
-    "JAX": ("bench.jax_peer", with_jax),
-    "JAX inline": ("bench.jax_peer", partial(with_jax, inline=True)),
+    "JAX": ("bench.matrix.jax_peer", with_jax),
+    "JAX inline": ("bench.matrix.jax_peer", partial(with_jax, inline=True)),
 }
 
 

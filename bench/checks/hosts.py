@@ -1,4 +1,4 @@
-"""One torchrun run on two hosts, of which one is lost and comes back: `python -m bench.hosts`, as root on Linux.
+"""One torchrun run on two hosts, of which one is lost and comes back: `python -m bench.checks.hosts`, as root on Linux.
 
 The hosts are new network namespaces, joined to each other by a veth pair and to nothing else.
 """
@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 import treadle
-from bench.sameness import assert_same
+from bench.checks.sameness import assert_same
 from bench.timing import show
 
 STEPS, SAVE, LOST_AT = 200, 20, 90
@@ -67,7 +67,8 @@ class Host:
             *("--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", f"--local-addr={self.address}"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={first.address}", f"--rdzv-conf=is_host={self is first}"),
         ]
-        command = [*self._enter, sys.executable, "-m", "torch.distributed.run", *flags, "-m", "bench.hosts", *arguments]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
+        command = [*self._enter, *torchrun, "-m", "bench.checks.hosts", *arguments]
         variables = {"GLOO_SOCKET_IFNAME": self.link, "OMP_NUM_THREADS": "1"}
         # Otherwise the surviving torchrun never tells a restarted one where the ranks' store is, and both time out.
         variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"

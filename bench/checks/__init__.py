@@ -1,0 +1,1 @@
+"""Long checks of correctness: kills, lost hosts, large data and random programs."""

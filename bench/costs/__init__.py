@@ -1,0 +1,1 @@
+"""What single features cost: compiling, ranks, checkpoints, start-up and monitors."""

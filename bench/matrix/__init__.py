@@ -1,0 +1,1 @@
+"""The speed matrix: Treadle beside hand loops and other trainers."""

@@ -1,0 +1,4 @@
+from bench.matrix.table import main
+
+if __name__ == "__main__":
+    main()

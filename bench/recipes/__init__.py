@@ -1,0 +1,1 @@
+"""The recipes' speed and accuracy, and their plain references."""
