@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle.catalog.table import table
     from treadle.data.adapters import Zip
     from treadle.data.base import Reading, Source
     from treadle.data.batches import Batches
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from treadle.metrics.values import Carry
     from treadle.runs.files import whole_file
     from treadle.runs.run import Run, open
-    from treadle.runs.table import table
     from treadle.segments import Segments
     from treadle.tools.exporting import export
     from treadle.tools.rates import find_rate
@@ -68,7 +68,7 @@ _EXPORTS = {
     "metrics.values": "Carry",
     "runs.files": "whole_file",
     "runs.run": "Run open",
-    "runs.table": "table",
+    "catalog.table": "table",
     "tools.exporting": "export",
     "tools.rates": "find_rate",
 }

@@ -12,11 +12,11 @@ from jobs.launching import STUB, TINY, until
 from jobs.tiny import train
 
 import treadle
+from treadle.catalog.jobfile import read_job
 from treadle.jobs import local
 from treadle.jobs.attempt import MAX_DEATHS
-from treadle.jobs.folder import Everything
+from treadle.jobs.folder import JobFolder
 from treadle.jobs.scheduler import Scheduler
-from treadle.runs.jobfile import read_job
 
 
 def write(name, script="stub.py", **settings):
@@ -91,7 +91,7 @@ def test_failures_are_bounded_kept_and_harm_no_other_job(start):
 
 def test_a_failed_rank_counts_as_an_error_and_not_as_a_death():
     treadle.submit("jobs", "a", "classify", {})
-    scheduler = Scheduler(Everything(Path("jobs").resolve()), lambda job: lambda: sys.exit(1), print, tries=2)
+    scheduler = Scheduler(JobFolder(Path("jobs").resolve()), lambda job: lambda: sys.exit(1), print, tries=2)
     scheduler.work(local.Local(1, 1))
     assert Path("jobs/a.log").read_text().count("--- started") == 2
     assert "SystemExit: 1" in scheduler.failed.popitem()[1]

@@ -119,12 +119,12 @@ def test_an_optuna_sweep_extends_without_repeating_a_job(start):
 
 @pytest.mark.parametrize(("goal", "sign"), [("min:x", 1), ("max:x", -1)])
 def test_optuna_closes_in_on_the_best_point(monkeypatch, goal, sign):
-    guided = pytest.importorskip("treadle.jobs.guided", exc_type=ImportError)
-    monkeypatch.setattr(guided, "open_run", lambda path: written()[path.name])
-    monkeypatch.setattr(guided, "results", lambda settings: {"x": sign * abs(settings["x"] - 20)})
+    optuna_sweep = pytest.importorskip("treadle.jobs.optuna_sweep", exc_type=ImportError)
+    monkeypatch.setattr(optuna_sweep, "open_run", lambda path: written()[path.name])
+    monkeypatch.setattr(optuna_sweep, "results", lambda settings: {"x": sign * abs(settings["x"] - 20)})
     sweep = Sweep(Path("sweep"), "classify", None, None, check=lambda job: None)
-    supply = guided.Guided(sweep, parse_space(["x=0.0..100"]), 30, goal, seed=0)
-    while supply.grow():
+    source = optuna_sweep.OptunaSweep(sweep, parse_space(["x=0.0..100"]), 30, goal, seed=0)
+    while source.grow():
         job = sweep.existing()[-1]
         job.run.mkdir()
         Record(job.digest, "finished").write(job)

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
+from treadle.catalog.table import Row, Summary, Table
 from treadle.cli import main
-from treadle.runs.table import Row, Summary, Table
 
 
 def scored(run, score, seed=0, lr=0.1, stop=False, outputs=1, **config):

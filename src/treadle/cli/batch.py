@@ -8,20 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from treadle.catalog.jobfile import Job, job_files
+from treadle.catalog.table import table as compare
 from treadle.cli.commands import recipe_settings, run_recipe
 from treadle.display.words import printable
 from treadle.errors import UsageError
-from treadle.jobs.folder import Everything
+from treadle.jobs.folder import JobFolder
 from treadle.jobs.space import parse_space
 from treadle.jobs.sweep import Sweep, check_size, draws, grid
 from treadle.recipes.bounds import Bounded
 from treadle.runs.files import write_bytes
-from treadle.runs.jobfile import Job, job_files
 from treadle.runs.run import parse_rule
-from treadle.runs.table import table as compare
 
 if TYPE_CHECKING:
-    from treadle.jobs.scheduler import Executor, Supply
+    from treadle.jobs.scheduler import Executor, JobSource
 
 
 @dataclass(kw_only=True)
@@ -102,7 +102,7 @@ class Comparing:
 def jobs(settings: Working) -> None:
     if not job_files(settings.folder):
         raise UsageError(f"there are no job files (NAME.json) in {settings.folder}")
-    _raise_failures(_work(settings, Everything(settings.folder.resolve())))
+    _raise_failures(_work(settings, JobFolder(settings.folder.resolve())))
 
 
 def sweep(settings: Sweeping) -> None:
@@ -111,19 +111,19 @@ def sweep(settings: Sweeping) -> None:
         raise UsageError("give either --seeds or seed=..., not both")
     script = settings.script.name if settings.script else None
     written = Sweep(settings.folder.resolve(), settings.recipe, script, settings.seeds, partial(_prepare, settings))
-    supply: Supply = written
+    source: JobSource = written
     if settings.trials is None:
         written.add(grid(space))
     elif settings.method == "random":
         written.add(draws(space, settings.sweep_seed, settings.trials))
     else:
-        from treadle.jobs.guided import Guided
+        from treadle.jobs.optuna_sweep import OptunaSweep
 
-        supply = Guided(written, space, settings.trials, settings.goal, settings.sweep_seed)
+        source = OptunaSweep(written, space, settings.trials, settings.goal, settings.sweep_seed)
     if settings.write_only:
         print(f"{len(written.paths())} jobs are in {settings.folder}")
         return
-    failed = _work(settings, supply)
+    failed = _work(settings, source)
     try:
         print(f"\n{compare(written.paths(), sort=settings.goal)}")
     except UsageError as error:
@@ -162,13 +162,13 @@ def _executor(settings: Working) -> "AbstractContextManager[Executor]":
     return nullcontext(Local(settings.workers, settings.threads))
 
 
-def _work(settings: Working, supply: "Supply") -> dict[Path, str]:
+def _work(settings: Working, source: "JobSource") -> dict[Path, str]:
     from treadle.jobs.scheduler import Scheduler
 
-    scheduler = Scheduler(supply, partial(_prepare, settings), _say, settings.tries, settings.retry, settings.wait)
+    scheduler = Scheduler(source, partial(_prepare, settings), _say, settings.tries, settings.retry, settings.wait)
     with _executor(settings) as executor:
         scheduler.work(executor)
-    _say(f"{len(scheduler.finished)} of {len(supply.paths())} jobs have finished")
+    _say(f"{len(scheduler.finished)} of {len(source.paths())} jobs have finished")
     return scheduler.failed
 
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import treadle
+from treadle.catalog.find import find_runs
 from treadle.display.status import as_table, survey
 from treadle.display.words import printable
 from treadle.errors import UsageError
-from treadle.jobs.validator import Rules, Validator
+from treadle.jobs.rules import Rules
+from treadle.jobs.validator import Validator
 from treadle.recipes.training import package_of
-from treadle.runs.find import find_runs
 
 REFRESH = 2  # seconds
 CLEAR = "\x1b[H\x1b[2J"

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.catalog.table import table as compared
 from treadle.display import panels
 from treadle.display.curves import Curve, Logged
 from treadle.display.pages import render, write_page
@@ -15,7 +16,6 @@ from treadle.display.words import duration, shown
 from treadle.errors import UsageError
 from treadle.runs.run import Run
 from treadle.runs.run import open as open_run
-from treadle.runs.table import table as compared
 
 MOST_RUNS = 100
 TILES = 12

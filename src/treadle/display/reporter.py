@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 
-import treadle
 from treadle.runs.history import Row
 from treadle.runs.run import Run
 
@@ -24,10 +23,16 @@ class Reporter:
         """Write the report if it is due. `prepare` is called first, to save sections that are costly to make."""
         if self._run.path and time.monotonic() - self._written >= self._seconds:
             prepare()
-            treadle.report(self._run)
+            _write(self._run)
             self._written = time.monotonic()
 
     def close(self) -> None:
         run, self._run = self._run, Run(None)
         if run.path:
-            treadle.report(run)
+            _write(run)
+
+
+def _write(run: Run) -> None:
+    from treadle.display.report import report  # its libraries would delay the first step
+
+    report(run)

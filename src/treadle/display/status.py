@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from treadle.catalog.find import find_runs
 from treadle.display.words import duration, printable, shown
 from treadle.errors import UsageError
-from treadle.runs.find import find_runs
 from treadle.runs.holds import ledgers
 from treadle.runs.run import open as open_run
 

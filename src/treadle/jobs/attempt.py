@@ -17,10 +17,10 @@ from multiprocessing.connection import Connection, wait
 import numpy as np
 import torch
 
+from treadle.catalog.jobfile import Job
 from treadle.data.workers import STOP_SIGNALS
 from treadle.errors import Diverged, UsageError
-from treadle.jobs.folder import Record, claim, log_file
-from treadle.runs.jobfile import Job
+from treadle.jobs.folder import Record, job_lock, log_file
 from treadle.runs.lock import Lock
 from treadle.runs.redaction import redacted
 from treadle.runs.run import open as open_run
@@ -28,7 +28,7 @@ from treadle.runs.run import open as open_run
 MAX_DEATHS = 10
 POLL = 0.1
 # What a run imports on first use. Building any optimizer imports torch._dynamo, which takes seconds.
-WARM = ("torch._dynamo", "safetensors.torch", "numpy.ctypeslib", "treadle.engine.fit", "treadle.display.report")
+PRELOADED = ("torch._dynamo", "safetensors.torch", "numpy.ctypeslib", "treadle.engine.fit", "treadle.display.report")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Task:
 
 
 class Attempt:
-    """The parent's side. It holds the job's claim, and the child does not outlive it."""
+    """The parent's side. It holds the job's lock, and the child does not outlive it."""
 
     def __init__(self, task: Task, lock: Lock, threads: int, gpu: str | None) -> None:
         self.job, self._lock, self._asked = task.job, lock, False
@@ -54,9 +54,9 @@ class Attempt:
     @classmethod
     def start(cls, task: Task, threads: int, gpu: str | None = None) -> "Attempt | None":
         """None if another worker has the job, or it needs no further try."""
-        for module in WARM:
+        for module in PRELOADED:
             import_module(module)
-        lock = claim(task.job)
+        lock = job_lock(task.job)
         if not lock.acquire(wait=0):
             return None
         attempt = None
@@ -88,7 +88,7 @@ class Attempt:
 
 
 def reap(attempts: list[Attempt]) -> list[Attempt]:
-    """Wait a moment, and return the attempts that have ended, with their claims released."""
+    """Wait a moment, and return the attempts that have ended, with their locks released."""
     # A killed job's loader workers keep its sentinel open, so the exit code decides.
     ready = wait([attempt._process.sentinel for attempt in attempts], POLL)
     for attempt in attempts:
@@ -123,11 +123,11 @@ def _newest_checkpoint(job: Job) -> int:
 
 
 def _child(task: Task, threads: int, gpu: str | None, orders: Connection, parent: int) -> None:
-    _become_fresh(task, threads, gpu)
+    _reset_process(task, threads, gpu)
     heard, hear = os.pipe()
     os.set_blocking(hear, False)
     signal.set_wakeup_fd(hear, warn_on_full_buffer=False)
-    threading.Thread(target=_obey, args=(orders, heard, parent), daemon=True).start()
+    threading.Thread(target=_watch_parent, args=(orders, heard, parent), daemon=True).start()
     print(f"--- started on {socket.gethostname()}, process {os.getpid()}")
     record = Record.read(task.job)
     try:
@@ -147,7 +147,7 @@ def _child(task: Task, threads: int, gpu: str | None, orders: Connection, parent
     record.write(task.job)
 
 
-def _become_fresh(task: Task, threads: int, gpu: str | None) -> None:
+def _reset_process(task: Task, threads: int, gpu: str | None) -> None:
     """Undo what a fork inherits and a new process would not."""
     gc.freeze()  # collecting the parent's objects would copy every page that holds one
     for number in STOP_SIGNALS:
@@ -167,7 +167,7 @@ def _become_fresh(task: Task, threads: int, gpu: str | None) -> None:
     np.random.seed()
 
 
-def _obey(orders: Connection, heard: int, parent: int) -> None:
+def _watch_parent(orders: Connection, heard: int, parent: int) -> None:
     """Pass on a stop, and die with the parent, whose claim has then lapsed."""
     while os.getppid() == parent:
         if orders.poll(POLL):

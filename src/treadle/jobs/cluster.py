@@ -1,4 +1,4 @@
-"""Workers on Ray. Ray only places the jobs: claims and records stay in the shared folder."""
+"""Workers on Ray. Ray only places the jobs: locks and records stay in the shared folder."""
 
 import logging
 import math
@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from treadle.catalog.jobfile import Job
 from treadle.errors import UsageError, needs_extra
 from treadle.jobs.attempt import POLL, Attempt, Task, reap
 from treadle.jobs.local import visible_gpus
-from treadle.runs.jobfile import Job
 
 with needs_extra("ray"):
     import ray
@@ -41,9 +41,9 @@ def _keep_private(stack: ExitStack, cpus: int | None) -> dict[str, Any]:
     """Make a local Ray listen on loopback and contact nothing else. If Ray renames a patched name, this raises."""
     # With clusters enabled, Ray swaps 127.0.0.1 for the address that routes to a public DNS server, and listens there.
     stack.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"))
-    stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+    stack.enter_context(patch("ray._state_folder.ray_constants.ENABLE_RAY_CLUSTER", False))
     # Even with the dashboard and usage reporting off, this server starts and queries three clouds' metadata addresses.
-    stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+    stack.enter_context(patch("ray._state_folder.node.Node.start_api_server"))
     return {
         "include_dashboard": False,
         "num_cpus": cpus,

@@ -7,9 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
+from treadle.catalog.jobfile import Job, job_files, read_job
 from treadle.errors import UsageError
 from treadle.runs.files import read_json, write_json
-from treadle.runs.jobfile import Job, job_files, read_job
 from treadle.runs.lock import Lock
 from treadle.runs.run import open as open_run
 
@@ -38,7 +38,7 @@ def _path_as_text(value: object) -> str:
 
 
 @dataclass
-class Everything:
+class JobFolder:
     """A folder's jobs, also those that are added while it is worked through."""
 
     folder: Path
@@ -52,12 +52,12 @@ class Everything:
 
 def folder_lock(folder: Path) -> Lock:
     """Held while jobs are added."""
-    return Lock(_private(folder) / ".lock")
+    return Lock(_state_folder(folder) / ".lock")
 
 
-def claim(job: Job) -> Lock:
+def job_lock(job: Job) -> Lock:
     """Held while a job runs. Only its holder writes the job's record."""
-    return Lock(_private(job.path.parent) / f"{job.name}.lock")
+    return Lock(_state_folder(job.path.parent) / f"{job.name}.lock")
 
 
 def log_file(job: Job) -> Path:
@@ -71,7 +71,7 @@ def run_status(job: Job) -> str | None:
         return None
 
 
-def _private(folder: Path) -> Path:
+def _state_folder(folder: Path) -> Path:
     private = folder / ".jobs"
     try:
         private.mkdir(parents=True, exist_ok=True)
@@ -107,12 +107,12 @@ class Record:
 
     @staticmethod
     def _path(job: Job) -> Path:
-        return _private(job.path.parent) / f"{job.name}.json"
+        return _state_folder(job.path.parent) / f"{job.name}.json"
 
 
-def forgive(job: Job) -> None:
+def reset_if_failed(job: Job) -> None:
     """Give a failed job all its tries again."""
-    lock = claim(job)
+    lock = job_lock(job)
     if lock.acquire(wait=0):
         try:
             if Record.read(job).status == "failed":

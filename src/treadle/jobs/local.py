@@ -4,8 +4,8 @@ import os
 
 import torch
 
+from treadle.catalog.jobfile import Job
 from treadle.jobs.attempt import Attempt, Task, reap
-from treadle.runs.jobfile import Job
 
 
 def visible_gpus() -> list[str]:

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from treadle.catalog.jobfile import Job, read_job
 from treadle.data.workers import STOP_SIGNALS
 from treadle.errors import UsageError
 from treadle.jobs.attempt import Task
-from treadle.jobs.folder import Record, claim, forgive, log_file, run_status
-from treadle.runs.jobfile import Job, read_job
+from treadle.jobs.folder import Record, job_lock, log_file, reset_if_failed, run_status
 from treadle.runs.lock import is_held
 from treadle.runs.run import ACTIVE
 
@@ -30,7 +30,7 @@ class Executor(Protocol):
         """Ask the running jobs to save and end."""
 
 
-class Supply(Protocol):
+class JobSource(Protocol):
     def paths(self) -> Sequence[Path]:
         """The job files so far."""
 
@@ -40,7 +40,7 @@ class Supply(Protocol):
 
 @dataclass
 class Scheduler:
-    supply: Supply
+    source: JobSource
     prepare: Callable[[Job], Callable[[], object]]
     say: Callable[[str], None]
     tries: int = 3
@@ -59,7 +59,7 @@ class Scheduler:
             try:
                 while not signals:
                     self._fill(executor, queue, signals)
-                    if not self._running and not (self.wait and self._unsettled()):
+                    if not self._running and not (self.wait and self._pending()):
                         break
                     self._collect(executor, queue)
             finally:
@@ -70,28 +70,28 @@ class Scheduler:
             self.say("Stopped. The same command continues.")
             raise SystemExit(128 + signals[0])
 
-    def _unsettled(self) -> list[Path]:
+    def _pending(self) -> list[Path]:
         known = self.finished | self.failed.keys() | self._running
-        return [path for path in self.supply.paths() if path not in known]
+        return [path for path in self.source.paths() if path not in known]
 
     def _fill(self, executor: Executor, queue: deque[Path], signals: list[int]) -> None:
         scanned = False
         while len(self._running) < executor.workers and not signals:
             if queue:
-                self._offer(queue.popleft(), executor)
-            elif not scanned or self.supply.grow():
-                queue.extend(self._unsettled())
+                self._try_start(queue.popleft(), executor)
+            elif not scanned or self.source.grow():
+                queue.extend(self._pending())
                 scanned = True
             else:
                 return
 
-    def _offer(self, path: Path, executor: Executor) -> None:
+    def _try_start(self, path: Path, executor: Executor) -> None:
         try:
             job = read_job(path)
             if self.retry and path not in self._seen:
-                forgive(job)
+                reset_if_failed(job)
             self._seen.add(path)
-            if self._settle(job).status != "waiting" or _is_busy(job):
+            if self._read_outcome(job).status != "waiting" or _is_busy(job):
                 return
             self.prepare(job)
         except FileNotFoundError:
@@ -105,27 +105,27 @@ class Scheduler:
     def _collect(self, executor: Executor, queue: deque[Path]) -> None:
         for job, tried in executor.collect():
             self._running.remove(job.path)
-            status = self._settle(job).status
+            status = self._read_outcome(job).status
             if tried:
                 self.say(f"{job.name}: {'did not finish' if status == 'waiting' else status}")
             if tried and status == "waiting":
                 queue.appendleft(job.path)
 
-    def _settle(self, job: Job) -> Record:
+    def _read_outcome(self, job: Job) -> Record:
         record = Record.read(job)
         if record.status == "finished":
             self.finished.add(job.path)
         elif record.status == "failed":
-            self.failed[job.path] = f"{_gist(record.errors[-1])} (see {log_file(job)})"
+            self.failed[job.path] = f"{_last_exception(record.errors[-1])} (see {log_file(job)})"
         return record
 
 
 def _is_busy(job: Job) -> bool:
-    """A run may be alive with no claim: someone resumed it by hand, or its ranks have outlived their worker."""
-    return is_held(claim(job).path) or run_status(job) in ACTIVE
+    """A run may be alive with no job lock: someone resumed it by hand, or its ranks have outlived their worker."""
+    return is_held(job_lock(job).path) or run_status(job) in ACTIVE
 
 
-def _gist(error: str) -> str:
+def _last_exception(error: str) -> str:
     """Of a traceback, the line that names the last exception."""
     lines = error.rpartition("Traceback (most recent call last):\n")[2].splitlines()
     return next((line for line in lines if not line.startswith(" ")), error)

@@ -1,19 +1,17 @@
-"""A validator's scores: taking one, and judging them all."""
+"""A validator's scores: evaluating one checkpoint, and summarizing all of them."""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.data.adapters import as_source
 from treadle.engine.best import score_of
 from treadle.engine.scoring import Sets, evaluate
 from treadle.errors import UsageError
+from treadle.jobs.rules import Rules, Scores
 from treadle.metrics.plateau import has_stalled
 from treadle.runs.history import finite
 from treadle.runs.run import Run, parse_rule
-
-if TYPE_CHECKING:
-    from treadle.jobs.validator import Rules, Scores
 
 KEYWORDS = {"batch_size", "device", "precision", "workers", "seed", "state"}
 
@@ -45,7 +43,7 @@ class Scorer:
         return {name: finite(value) for name, value in evaluate(self.model, loss, self.data, **self.keywords).items()}
 
 
-def standing(scores: "Scores", rules: "Rules") -> dict[str, Any]:
+def summarize(scores: Scores, rules: Rules) -> dict[str, Any]:
     """The latest and best scores, and why the trainer should finish, if it should."""
     metric, steps = parse_rule(rules.best)[1], sorted(scores)
     if not steps:

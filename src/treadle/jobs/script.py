@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from treadle.catalog.jobfile import Job
 from treadle.data.workers import STOP_SIGNALS
 from treadle.errors import UsageError
 from treadle.jobs.folder import run_status
-from treadle.runs.jobfile import Job
 
 
 def flag(name: str, value: Any) -> str:

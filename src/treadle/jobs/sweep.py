@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from treadle.catalog.jobfile import Job, job_files, read_job
 from treadle.errors import UsageError
 from treadle.jobs.folder import folder_lock
 from treadle.jobs.space import Choices, Range, Space
 from treadle.runs.files import write_json
-from treadle.runs.jobfile import Job, job_files, read_job
 
 MAX_JOBS = 10_000
 Point = dict[str, Any]

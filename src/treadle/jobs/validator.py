@@ -1,56 +1,26 @@
 """Score a run's checkpoints in a process of their own. This module loads torch only once there is a run to score."""
 
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import treadle
 from treadle.display.words import printable, shown
 from treadle.errors import UsageError
+from treadle.jobs.rules import Rules, Scores
 from treadle.runs import holds
 from treadle.runs.checkpoints import Damaged
 from treadle.runs.files import write_json
 from treadle.runs.folder import existing_record
 from treadle.runs.lock import Lock
 from treadle.runs.redaction import redacted
-from treadle.runs.run import ACTIVE, RECORD, Run, parse_rule
+from treadle.runs.run import ACTIVE, RECORD, Run
+from treadle.runs.run import open as open_run
 
-Scores = dict[int, dict[str, Any]]
 POLL = 0.2
-
-
-@dataclass(kw_only=True)
-class Rules:
-    name: str = "valid"
-    """The name of the data set. Its scores go to RUN/validation/NAME."""
-    best: str = "min:loss"
-    """The score whose best checkpoint is kept, such as max:accuracy."""
-    patience: int | None = None
-    """Ask the trainer to finish after this many checkpoints without a new best."""
-    stall: int | None = None
-    """Ask the trainer to finish once the slope test finds no progress over this many checkpoints."""
-    hold: float = 60
-    """Minutes for which unscored checkpoints are still kept after this validator has died or ended."""
-    linger: float = 0
-    """Minutes to wait for a stopped or dead trainer to come back."""
-    raw: bool = False
-    """Score the raw weights of a run that keeps an average."""
-    quiet: bool = False
-    """Print nothing."""
-
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"\w[\w.-]{0,99}", self.name):
-            raise UsageError(f"a validator's name is up to 100 letters, digits, dots and dashes, not {self.name!r}")
-        parse_rule(self.best)
-        for name, least in (("patience", 1), ("stall", 3), ("hold", 0), ("linger", 0)):
-            if (value := getattr(self, name)) is not None and not value >= least:
-                raise UsageError(f"{name} must be at least {least}, not {value}")
 
 
 def follow(
@@ -106,14 +76,14 @@ class Validator:
         if not (self.folder / RECORD).exists():
             self._say(f"waiting for a run to start in {self.folder}")
         while not (self.folder / RECORD).exists():
-            self._rest()
-        return treadle.open(self.folder)
+            self._sleep()
+        return open_run(self.folder)
 
     def follow(self, model: Any, loss: Any, data: Any, module: str | None = None, **keywords: Any) -> Scores:
-        from treadle.jobs.scorer import Scorer, standing
+        from treadle.jobs.scorer import Scorer, summarize
 
         scorer = Scorer(model, loss, data, module, self.rules.raw, **keywords)
-        self._begin(scorer.subject, standing(self.scores, self.rules))
+        self._begin(scorer.subject, summarize(self.scores, self.rules))
         run = self.wait_for_run()
         for step in self._unscored(run):
             try:
@@ -124,13 +94,13 @@ class Validator:
                     self._say(f"passed over step {step:,}: {error}")
                 self._damaged.add(step)
             else:
-                self._file(step, standing(self.scores, self.rules))
+                self._save_score(step, summarize(self.scores, self.rules))
         best = self._summary["best"]
         ending = f"; best {best['metric']} {shown(best['value'])} at step {best['step']:,}" if best else ""
         self._say(f"the run has {run.status}; checkpoints scored: {len(self.scores):,}{ending}")
         return dict(sorted(self.scores.items()))
 
-    def _begin(self, subject: dict[str, Any], standing: dict[str, Any]) -> None:
+    def _begin(self, subject: dict[str, Any], summary: dict[str, Any]) -> None:
         before = self._summary.get("subject", subject) if self.scores else subject
         if key := next((key for key in subject if before.get(key) != subject[key]), None):
             raise UsageError(
@@ -138,7 +108,7 @@ class Validator:
                 "give this validator another name, or delete that folder"
             )
         # Only a fresh score makes a request, and one made under other rules lapses.
-        self._publish(**standing | {"request": self._summary.get("request") and standing["request"]}, subject=subject)
+        self._publish(**summary | {"request": self._summary.get("request") and summary["request"]}, subject=subject)
 
     def _unscored(self, run: Run) -> Iterator[int]:
         seen, last_alive = None, time.monotonic()
@@ -152,24 +122,24 @@ class Validator:
             elif status == "finished" or time.monotonic() - last_alive > max(POLL, 60 * self.rules.linger):
                 return
             else:
-                self._rest()
+                self._sleep()
 
-    def _file(self, step: int, standing: dict[str, Any]) -> None:
+    def _save_score(self, step: int, summary: dict[str, Any]) -> None:
         metrics, asked = self.scores[step], self._summary["request"]
         # The summary goes first: once the score is filed, only being named the best keeps a checkpoint.
-        self._publish(**standing, limit=holds.limit(self.folder))
-        write_json(self.ledger.score_file(step), {"step": step, "metrics": metrics})
+        self._publish(**summary, limit=holds.limit(self.folder))
+        write_json(self.ledger.score_save_score(step), {"step": step, "metrics": metrics})
         numbers = [f"{name} {shown(value)}" for name, value in metrics.items() if not isinstance(value, list)]
         self._say("  ".join([f"step {step:,}", *numbers]))
-        if standing["request"] and not asked:
-            self._say(f"asking the trainer to finish: {standing['request']}")
+        if summary["request"] and not asked:
+            self._say(f"asking the trainer to finish: {summary['request']}")
 
     def _publish(self, **changes: Any) -> None:
         self._summary |= changes
         self.ledger.lock.touch()
         write_json(self.ledger.summary_file, self._summary)
 
-    def _rest(self) -> None:
+    def _sleep(self) -> None:
         self.ledger.lock.touch()
         time.sleep(POLL)
 

@@ -19,6 +19,7 @@ from treadle.engine.state import modes_kept
 from treadle.errors import UsageError
 from treadle.runs.files import write_bytes
 from treadle.runs.weights import unwrapped
+from treadle.tools.causes import root_cause
 from treadle.trees import on_tensors, tensors_in
 
 WEIGHTS, PROGRAM, ONNX = SUFFIXES = (".safetensors", ".pt2", ".onnx")
@@ -110,7 +111,7 @@ def _output_names(model: nn.Module, inputs: Inputs) -> list[str]:
         outputs = model(*arguments, **keywords)
     except Exception as error:
         raise UsageError(
-            f"the model fails on the example: {gist(error)}. An example is a batch of inputs without the labels. "
+            f"the model fails on the example: {root_cause(error)}. An example is a batch of inputs without the labels. "
             "A tuple or dict is spread over the model's arguments: to pass it as one, give (example,)"
         ) from error
     if not tensors_in(outputs):
@@ -152,18 +153,13 @@ def _traced(model: nn.Module, inputs: Inputs, free: Sequence[int]) -> ExportedPr
     try:
         program = torch.export.export(model, *longer, dynamic_shapes=shapes.dynamic_shapes(model, *longer))
     except Exception as error:  # tracing fails in many ways
-        raise UsageError(f"torch.export cannot trace the model with free={tuple(free)}: {gist(error)}") from error
+        raise UsageError(f"torch.export cannot trace the model with free={tuple(free)}: {root_cause(error)}") from error
     # The file is for sharing, so it keeps neither the example's data nor the paths of source files.
     program.example_inputs = on_tensors(torch.zeros_like, longer)
     for graph in program.graph_module.modules():
         for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
             node.meta.pop("stack_trace", None)
     return program
-
-
-def gist(error: BaseException) -> str:
-    """The start of the innermost cause. The whole stays in the traceback."""
-    return gist(error.__cause__) if error.__cause__ else " ".join(str(error).strip().splitlines()[:2])
 
 
 def _build_program(program: ExportedProgram, config: str, names: list[str]) -> tuple[bytes, Callable[..., Any]]:
@@ -173,7 +169,7 @@ def _build_program(program: ExportedProgram, config: str, names: list[str]) -> t
         torch.export.save(program, buffer, extra_files={"config.json": config})
         return buffer.getvalue(), torch.export.load(io.BytesIO(buffer.getvalue())).module()
     except Exception as error:
-        raise UsageError(f"torch.export cannot store the model: {gist(error)}") from error
+        raise UsageError(f"torch.export cannot store the model: {root_cause(error)}") from error
 
 
 def _compare(model: nn.Module, call: Callable[..., Any], inputs: Inputs) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from treadle.errors import UsageError, needs_extra
-from treadle.tools.exporting import gist
+from treadle.tools.causes import root_cause
 from treadle.trees import tensors_in
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it is on by default, and Treadle sends nothing unasked
@@ -40,7 +40,7 @@ def build(program: ExportedProgram, config: str, names: list[str]) -> tuple[byte
         content = converted.model_proto.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     except Exception as error:
-        raise UsageError(f"the model has no ONNX form that onnxruntime can run: {gist(error)}") from error
+        raise UsageError(f"the model has no ONNX form that onnxruntime can run: {root_cause(error)}") from error
 
     def call(*arguments: Any, **keywords: Any) -> list[torch.Tensor]:
         pairs = zip(session.get_inputs(), tensors_in((arguments, keywords)), strict=True)

@@ -51,17 +51,19 @@ def find_rate(
     points: int = 100,
     **keywords: Any,
 ) -> "RateTest":
-    """Take a step at each of `points` rates from `low` to `high`, until the loss blows up. Then undo it all.
+    """Step at each of `points` learning rates from `low` to `high`, until the loss blows up. Then undo it all.
 
     It takes `fit`'s arguments, and passes over those that do not shape a step, such as the limit and the schedule.
     """
     if not 0 < low < high < math.inf:
-        raise UsageError(f"the rates must rise from a low above 0 to a finite high, not from {low!r} to {high!r}")
+        raise UsageError(
+            f"the learning rates must rise from a low above 0 to a finite high, not from {low!r} to {high!r}"
+        )
     if type(points) is not int or points < FEWEST_POINTS:
         raise UsageError(f"points must be a whole number of at least {FEWEST_POINTS}, not {points!r}")
     Options.of(keywords | {"steps": 1, "valid": None, "score": None})  # refuses a misspelt keyword
     if not isinstance(optimizer, Optimizer) or not optimizer.param_groups[0].get("lr"):
-        raise UsageError("optimizer must be a torch Optimizer whose first group has a rate above 0")
+        raise UsageError("optimizer must be a torch Optimizer whose first group has a learning rate above 0")
     source, state = as_source(data), {} if state is None else state
     ramp = Ramp(
         float(optimizer.param_groups[0]["lr"]), [low * (high / low) ** (n / (points - 1)) for n in range(points)]
@@ -127,16 +129,18 @@ class RateTest:
         if out.suffix.lower() not in (".html", ".htm"):
             raise UsageError(f"the plot is an HTML page, so its name must end in .html, not {out}")
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_bytes(out, f'<!doctype html><meta charset="utf-8"><title>Rates</title>{self._repr_html_()}'.encode())
+        write_bytes(
+            out, f'<!doctype html><meta charset="utf-8"><title>Learning rates</title>{self._repr_html_()}'.encode()
+        )
         return out
 
     def __repr__(self) -> str:
         if self.limit is None:
             return (
-                f"The loss did not fall by more than its noise at any rate from {self.rates[0]:.2g} to "
-                f"{self.rates[-1]:.2g}. A larger batch_size or accumulate gives less noise."
+                f"The loss did not fall by more than its noise at any learning rate from {self.rates[0]:.2g} "
+                f"to {self.rates[-1]:.2g}. A larger batch_size or accumulate gives less noise."
             )
-        words = f"Suggested rate {self.suggestion:.2g}. The loss was lowest at {self.limit:.2g}"
+        words = f"Suggested learning rate {self.suggestion:.2g}. The loss was lowest at {self.limit:.2g}"
         falling = not self.diverged and self.limit >= self.rates[-SMOOTHED]
         return words + (", and had not begun to rise: try a larger high=." if falling else ".")
 

@@ -4,6 +4,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from treadle.vision.names import NAMES
+
 if TYPE_CHECKING:
     from treadle.vision.augment import crop, cutout, flip, normalise
     from treadle.vision.folders import image_files
@@ -11,7 +13,6 @@ if TYPE_CHECKING:
     from treadle.vision.resnet import ResNet20
     from treadle.vision.sets import Images, load_images, load_labelled
 
-NAMES = ("digits", "fashion-mnist", "mnist", "cifar10", "cifar100")
 _EXPORTS = {
     "augment": ("crop", "cutout", "flip", "normalise"),
     "folders": ("image_files",),

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from treadle.errors import UsageError
-from treadle.vision import NAMES
 from treadle.vision.arrays import read_npz
 from treadle.vision.folders import read_folder
+from treadle.vision.names import NAMES
 from treadle.vision.parts import Part, Parts
 from treadle.vision.pictures import conform
 from treadle.vision.published import PUBLISHED, read_published

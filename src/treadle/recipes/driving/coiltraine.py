@@ -9,8 +9,7 @@ from typing import Any
 
 from treadle import UsageError
 from treadle.recipes.driving.episodes import STOPS
-from treadle.recipes.driving.settings import Driving
-from treadle.recipes.settings import options
+from treadle.recipes.settings import Option
 
 MOST_STEPS = 100_000
 SAME = {  # a key, its setting, and COiLTRAiNE's default
@@ -63,10 +62,10 @@ SPLITS = {
 class Section:
     """A mapping that remembers which keys were asked for, so that the others can be refused."""
 
-    def __init__(self, tree: Any, place: str) -> None:
+    def __init__(self, tree: Any, place: str, options: dict[str, Option]) -> None:
         if not isinstance(tree, dict):
             raise UsageError(f"{place} must be a section of `name: value` lines, not {reprlib.repr(tree)}")
-        self.tree, self.place = tree, place
+        self.tree, self.place, self.options = tree, place, options
         self._asked: set[str] = set()
         self._parts: list[Section] = []
 
@@ -86,7 +85,7 @@ class Section:
 
     def typed(self, key: str, setting: str, default: Any = None) -> Any:
         """The key's value, read as this setting's type."""
-        return options(Driving)[setting].convert(self.get(key, default), f"{self.place}: {key}")
+        return self.options[setting].convert(self.get(key, default), f"{self.place}: {key}")
 
     def switch(self, key: str, default: bool = False) -> bool:
         return bool(self.typed(key, "stale", default))
@@ -95,7 +94,7 @@ class Section:
         value = self.get(key)
         if value is None and default is None:
             raise UsageError(f"{self.place}: the section {key} is missing")
-        self._parts.append(Section(default if value is None else value, f"{self.place}: {key}"))
+        self._parts.append(Section(default if value is None else value, f"{self.place}: {key}", self.options))
         return self._parts[-1]
 
     def only(self, key: str, supported: Any) -> None:
@@ -115,9 +114,10 @@ def _nearest(key: str, known: set[str]) -> str:
     return "".join(f"; did you mean {names[near]}?" for near in difflib.get_close_matches(key.lower(), names, n=1))
 
 
-def translate(tree: dict[str, Any], path: Path) -> dict[str, Any]:
+def translate(tree: dict[str, Any], path: Path, options: dict[str, Option]) -> dict[str, Any]:
+    """Typed values for the `options` of the training settings."""
     inert = [key for key in tree if INERT.fullmatch(key)]
-    top = Section({key: value for key, value in tree.items() if key not in inert}, str(path))
+    top = Section({key: value for key, value in tree.items() if key not in inert}, str(path), options)
     for key, supported in FIXED.items():
         top.only(key, supported)
     values = {setting: top.typed(key, setting, default) for key, (setting, default) in SAME.items()}
@@ -165,7 +165,7 @@ def _split(top: Section) -> dict[str, Any]:
     if not (given := top.get("SPLIT")):
         return {"split": None, "thresholds": [], "shares": []}
     place = f"{top.place}: SPLIT"
-    split = Section(_paired(given, place) if isinstance(given, list) else given, place)
+    split = Section(_paired(given, place) if isinstance(given, list) else given, place, top.options)
     keys = [key for key in split.tree if key != "weights"]
     words = sorted("_".join(keys).split("_"))
     name = next((name for joined, name in SPLITS.items() if sorted(joined.split("_")) == words), None)
@@ -245,5 +245,5 @@ def _trunk(module: Section, values: dict[str, Any]) -> tuple[str, int]:
 
 
 def _lists(section: Section, setting: str) -> dict[str, Any]:
-    names = [name for name in options(Driving) if name.startswith(f"{setting}.")]
+    names = [name for name in section.options if name.startswith(f"{setting}.")]
     return {name: section.typed(name.partition(".")[2], name) for name in names}

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from treadle import UsageError
-from treadle.recipes.settings import plain
+from treadle.recipes.driving.sim.sample import sample_folder
+from treadle.recipes.settings import options, plain
 from treadle.recipes.training import Training
 
 EPOCHS = 5
@@ -185,12 +186,10 @@ class Driving(Training):
 
     def settled(self) -> Self:
         """With a limit, and with folders in place of names, so that the saved settings say what ran."""
-        from treadle.recipes.driving.sim import sample
-
         return dataclasses.replace(
             self,
             epochs=None if self.steps else self.epochs or EPOCHS,
-            data=_folder(str(sample()) if self.data is None else self.data),
+            data=_folder(str(sample_folder()) if self.data is None else self.data),
             more_data=[_folder(name) for name in self.more_data],
             valid=self.valid and _folder(self.valid),
         )
@@ -204,7 +203,7 @@ class Driving(Training):
         """Typed values from a COiLTRAiNE config."""
         from treadle.recipes.driving.coiltraine import translate
 
-        return translate(tree, path)
+        return translate(tree, path, options(cls))
 
 
 @dataclass(kw_only=True)

@@ -9,9 +9,9 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from treadle.catalog.find import find_runs
+from treadle.catalog.jobfile import Job, job_files, read_job
 from treadle.errors import UsageError
-from treadle.runs.find import find_runs
-from treadle.runs.jobfile import Job, job_files, read_job
 from treadle.runs.run import RECORD, Run, read_record
 from treadle.runs.run import open as open_run
 

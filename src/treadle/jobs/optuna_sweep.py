@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from treadle.catalog.jobfile import Job
+from treadle.catalog.outcomes import results
 from treadle.data.rng import derive
 from treadle.errors import UsageError, needs_extra
 from treadle.jobs.folder import Record, folder_lock
 from treadle.jobs.space import Choices, Range, Space
 from treadle.jobs.sweep import Point, Sweep, draws
-from treadle.runs.jobfile import Job
-from treadle.runs.outcomes import results
 from treadle.runs.run import open as open_run
 from treadle.runs.run import parse_rule
 
@@ -23,7 +23,7 @@ with needs_extra("optuna"):
     from optuna.trial import TrialState, create_trial
 
 
-class Guided:
+class OptunaSweep:
     """The study is rebuilt from the folder for each new point, so there is no database to lose or to share."""
 
     def __init__(self, sweep: Sweep, space: Space, trials: int, goal: str, seed: int) -> None:

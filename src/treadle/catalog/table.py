@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from treadle.catalog.outcomes import Outcome, Runs, outcomes
 from treadle.errors import UsageError
-from treadle.runs.outcomes import Outcome, Runs, outcomes
 from treadle.runs.run import parse_rule
 
 FORMULA_STARTS = tuple("=+-@＝＋－＠")
