@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from treadle.data.source import Source
+from treadle.data.base import Source
 from treadle.engine.best import DEFAULT
 from treadle.engine.checkpoint import code
 from treadle.engine.checkpoint.changes import (
