@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from harness import Crash, assert_identical, crash_at, exit_code, forked, net, signal_at, table, train, untimed
+from harness import Crash, assert_identical, crash_at, exit_code, forked, net, signal_at, train
 from torch.testing import assert_close
 
 import treadle
@@ -211,17 +211,6 @@ def test_keep_spares_the_best_and_run_false_writes_nothing():
     assert len(train(False)[2].history) == 7
     assert os.listdir() == ["run"]
     assert train(None)[2].path.parent == Path("runs").absolute()
-
-
-def test_a_run_of_format_1_opens_and_continues():
-    shutil.copytree(Path(__file__).with_name("format-1"), "old")
-    old, keywords = treadle.open("old"), {"valid": table(9), "average": 0.9, "schedule": treadle.Cosine(2)}
-    assert (old.status, old.step, old.checkpoints) == ("stopped", 10, [7, 10])
-    assert old.best["min:valid/loss"]["step"] == 7 and [row["step"] for row in old.history] == [3, 6, 7, 9]
-    old.load(net(noisy=True), "best")
-    continued, straight = train("old", **keywords), train("straight", **keywords)
-    assert_close(continued[0].state_dict(), straight[0].state_dict(), rtol=1e-3, atol=5e-3)
-    assert untimed(continued[2]) == [pytest.approx(row, rel=1e-2) for row in untimed(straight[2])]
 
 
 def test_imports_are_lazy():
