@@ -8,29 +8,26 @@ from typing import Any
 import torch
 
 
-def walk(function: Callable[..., Any], tree: Any, *others: Any, whole: Any = torch.Tensor) -> Any:
-    """A tree of the same shape holding `function` of each leaf, and of its twins in the other trees.
-
-    What is of the type `whole` is a leaf too.
-    """
-    if isinstance(tree, whole):
+def walk(function: Callable[..., Any], tree: Any, *others: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """A tree of the same shape holding `function` of each leaf, and of the leaves at its place in the other trees."""
+    if isinstance(tree, torch.Tensor) or (is_leaf and is_leaf(tree)):
         return function(tree, *others)
     if type(tree) in (tuple, list) and not others:  # the usual batch
-        return type(tree)([walk(function, item, whole=whole) for item in tree])
+        return type(tree)([walk(function, item, is_leaf=is_leaf) for item in tree])
     if isinstance(tree, tuple | list):
-        items = [walk(function, *twins, whole=whole) for twins in zip(tree, *others, strict=True)]
+        items = [walk(function, *branches, is_leaf=is_leaf) for branches in zip(tree, *others, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
         # A copy keeps what a subclass holds beside its items.
         result: Any = copy.copy(tree) if isinstance(tree, MutableMapping) and type(tree) is not dict else {}
         for key, value in tree.items():
-            result[key] = walk(function, value, *(other[key] for other in others), whole=whole)
+            result[key] = walk(function, value, *(other[key] for other in others), is_leaf=is_leaf)
         return result
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         result = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            twins = (getattr(each, field.name) for each in (tree, *others))
-            object.__setattr__(result, field.name, walk(function, *twins, whole=whole))
+            branches = (getattr(each, field.name) for each in (tree, *others))
+            object.__setattr__(result, field.name, walk(function, *branches, is_leaf=is_leaf))
         return result
     return function(tree, *others)
 

@@ -15,7 +15,9 @@ from treadle.data.streams import Stream
 from treadle.errors import UsageError
 
 
-def as_source(data: Any) -> Source:
+def as_source(data: Any, *, collate: Any = None, drop_last: bool = False) -> Source:
+    if collate or drop_last:
+        raise UsageError("collate and drop_last cannot be used with this data")
     if isinstance(data, Source):
         return data
     if data is None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
 
+from treadle._torch.loader import end_workers
 from treadle.data.arrays import Arrays, batch_size_of, epoch_order
 from treadle.data.base import Reading, Source
 from treadle.data.batches import count_samples, fingerprint
@@ -16,7 +17,6 @@ from treadle.data.generators import generators_of
 from treadle.data.rng import derive, reseed, seed_generator
 from treadle.data.sampler_state import Memory
 from treadle.data.worker_transport import Parcel
-from treadle.data.workers import end_workers
 from treadle.errors import UsageError
 from treadle.trees import tensors_in
 

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from treadle._torch.loader import end_kept_workers, end_workers
 from treadle.data.base import Reading, Source
 from treadle.data.batches import count_samples, fingerprint
 from treadle.data.rng import reseed
 from treadle.data.sampler_state import Memory
-from treadle.data.workers import end_workers, forget_workers, start_spared
+from treadle.data.workers import start_spared
 from treadle.errors import UsageError
 from treadle.trees import on_tensors, walk
 
@@ -55,7 +56,9 @@ class Stream(Source):
                 owner.set_epoch(epoch)  # type: ignore[union-attr]
         reseed("stream", reading.seed, epoch)
         # A subclass of DataLoader may start its workers in a way of its own.
-        self._iterator = iter(self.batches) if self._loader is None else start_spared(iter, self._loader)
+        self._iterator = (
+            iter(self.batches) if self._loader is None or self._stateful else start_spared(iter, self._loader)
+        )
         for index in count(start if self._stateful else 0):
             # Ranks draw alike until their streams are known to differ.
             own = reading.rank if index and not self._same_on_ranks else 0
@@ -136,7 +139,7 @@ class Stream(Source):
     def _end_workers(self) -> None:
         end_workers(self._iterator)
         if self._loader is not None and not self._stateful:
-            forget_workers(self._loader)  # persistent ones would carry their generators into the next epoch
+            end_kept_workers(self._loader)  # persistent ones would carry their generators into the next epoch
         self._iterator = None
 
 

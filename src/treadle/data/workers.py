@@ -1,24 +1,26 @@
-"""Loader processes that outlive a signal to their group, and never outlive the program.
-
-The private names of torch's loaders are all in here, since the engine's own module for such names is a layer above.
-"""
+"""Loader processes that outlive a signal to their group, and never outlive the program."""
 
 import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from multiprocessing import forkserver, resource_tracker, util
+from multiprocessing import util
 from typing import Any
 from weakref import WeakSet
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS: tuple[signal.Signals, ...] = tuple(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
+)
 
 
 @contextmanager
 def shielded() -> Iterator[None]:
-    """Hold back stop signals, here and in the processes that are started in here."""
+    """Hold back stop signals, here and in the processes that are started in here. Windows cannot."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -26,40 +28,36 @@ def shielded() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-@contextmanager
-def workers_spared() -> Iterator[None]:
+def workers_spared() -> AbstractContextManager[None]:
     """The workers of any DataLoader that starts in here ignore stop signals, so the step that needs them can finish."""
-    from torch.utils.data import DataLoader
+    from treadle._torch.loader import iterators_made_by  # the job runner reads STOP_SIGNALS without torch
 
-    start = DataLoader._get_iterator
-    DataLoader._get_iterator = lambda self: start_spared(start, self)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        DataLoader._get_iterator = start  # type: ignore[method-assign]
+    return iterators_made_by(start_spared)
 
 
 def start_spared(start: Callable[[Any], Any], loader: Any) -> Any:
+    """`start` a copy of the loader whose workers ignore stop signals."""
+    from treadle._torch.loader import loader_with, workers_of
+
     if not loader.num_workers:
         return start(loader)
     method = (loader.multiprocessing_context or multiprocessing).get_start_method()
-    if method != "fork":  # these helpers would lift the shield, or keep it for ever
+    if method != "fork" and hasattr(signal, "pthread_sigmask"):
+        from multiprocessing import forkserver, resource_tracker
+
+        # Started inside the shield, these helpers would lift it, or keep it for ever.
         (forkserver if method == "forkserver" else resource_tracker).ensure_running()
-    own = loader.worker_init_fn
-    loader.worker_init_fn = partial(_ignore_stops, own)
-    try:
-        with shielded():
-            iterator = start(loader)
-    finally:
-        loader.worker_init_fn = own
-    _killed_at_exit(os.getpid()).update(getattr(iterator, "_workers", ()))
+    with shielded():
+        iterator = start(loader_with(loader, worker_init_fn=partial(_ignore_stops, loader.worker_init_fn)))
+    _killed_at_exit(os.getpid()).update(workers_of(iterator))
     return iterator
 
 
 def _ignore_stops(then: Callable[[int], None] | None, worker: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # a mask or SIG_IGN would pass to the programs that a worker starts
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if then:
         then(worker)
 
@@ -70,22 +68,10 @@ def _killed_at_exit(process: int) -> WeakSet[Any]:
     workers: WeakSet[Any] = WeakSet()
 
     def kill() -> None:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would report them
+        if hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would report them
         for worker in workers:
             worker.kill()
 
     util.Finalize(None, kill, exitpriority=0)
     return workers
-
-
-def end_workers(iterator: Any) -> None:
-    """End the processes behind a DataLoader's iterator, if it has any. Torch has no public way."""
-    if hasattr(iterator, "_shutdown_workers"):
-        iterator._shutdown_workers()
-        for worker in iterator._workers:
-            worker.kill()  # torch ends a stuck one with SIGTERM, which ours ignore
-            worker.join()
-
-
-def forget_workers(loader: Any) -> None:
-    loader._iterator = None
