@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -118,22 +119,42 @@ def test_a_dead_commands_job_is_continued_by_another(start):
     assert_undisturbed("a")
 
 
-@pytest.mark.parametrize("everyone", [False, True], ids=["to the command", "to every process"])
-def test_a_signal_saves_the_running_jobs(start, everyone):
+@pytest.mark.parametrize(
+    ("everyone", "numbers"),
+    [
+        pytest.param(False, [signal.SIGUSR1], id="to the command"),
+        pytest.param(True, [signal.SIGUSR1], id="to every process"),
+        pytest.param(True, [signal.SIGHUP], id="a hangup"),
+        pytest.param(False, [signal.SIGUSR1, signal.SIGTERM], id="two together"),
+    ],
+)
+def test_a_signal_saves_the_running_jobs(start, everyone, numbers):
     write("a", "tiny.py", pause=True)
     write("b", "tiny.py")
     command = start("jobs", "jobs", "--script", TINY)
     job, worker = paused("a")
     for process in [job, worker] if everyone else [worker]:
-        os.kill(process, signal.SIGUSR1)
+        for number in numbers:
+            os.kill(process, number)
     command.process.join(1)  # time for a second signal to do its harm
     Path("go").touch()
-    command.ends_with(128 + signal.SIGUSR1)
+    command.ends_with(128 + numbers[0])
     assert treadle.open("jobs/a").status == "stopped"
     assert not Path("jobs/b").exists()
     start("jobs", "jobs", "--script", TINY).ends_with(0)
     assert steps("a") == list(range(1, 9))
     assert_undisturbed("a")
+
+
+def test_under_nohup_a_hangup_stops_nothing():
+    write("a", "tiny.py", pause=True)
+    words = ["nohup", sys.executable, "-m", "treadle", "jobs", "jobs", "--script", TINY]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, start_new_session=True) as command:
+        paused("a")
+        os.killpg(command.pid, signal.SIGHUP)
+        Path("go").touch()
+        assert command.communicate()[0].decode().splitlines() == ["a: finished", "1 of 1 jobs have finished"]
+    assert Path("jobs/a.log").read_text().count("--- started") == 1
 
 
 def listening(root):

@@ -3,6 +3,7 @@ import math
 import multiprocessing
 import os
 import re
+import signal
 import sys
 import time
 from pathlib import Path
@@ -141,6 +142,25 @@ def test_it_ends_when_the_trainer_has_died(start):
     kill(trainer)
     validator.join(30)
     assert (validator.exitcode, summary()["status"]) == (0, "finished")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
+def test_a_signal_stops_a_validator(start, number):
+    validator = start("validator.log", follow)
+    until(lambda: Path("validator.log").exists() and "waiting" in Path("validator.log").read_text())
+    os.kill(validator.pid, number)
+    validator.join(30)
+    assert (validator.exitcode, summary()["status"]) == (128 + number, "stopped")
+
+
+def test_under_nohup_a_validator_outlives_a_hangup(start):
+    def under_nohup():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        follow(loss=lambda model, targets: os.kill(os.getpid(), signal.SIGHUP) or distance(model, targets))
+
+    train(steps=4)
+    start("validator.log", under_nohup).join(30)
+    assert (summary()["status"], summary()["step"]) == ("finished", 4)
 
 
 def test_a_second_validator_of_one_name_is_refused(start):

@@ -12,6 +12,7 @@ from typing import Any
 from treadle.catalog.find import find_runs
 from treadle.catalog.jobfile import Job, job_files, read_job
 from treadle.errors import UsageError
+from treadle.runs.files import local_path
 from treadle.runs.run import RECORD, Run, read_record
 from treadle.runs.run import open as open_run
 
@@ -43,7 +44,7 @@ def outcomes(runs: Runs) -> list[Outcome]:
         given = place.path if isinstance(place, Run) else place
         if given is None:
             raise UsageError("a run made with run=False has no folder to compare")
-        paths = _runs_at(Path(os.path.abspath(given)), jobs_in)
+        paths = _runs_at(Path(os.path.abspath(local_path(given))), jobs_in)
         if not paths and not os.path.isfile(given):
             raise UsageError(f"there are no runs or jobs at {given}")
         for path in paths:

@@ -2,7 +2,6 @@
 
 import errno
 import inspect
-import io
 import os
 import pkgutil
 import re
@@ -10,6 +9,7 @@ import signal
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,12 @@ import treadle
 from treadle import recipes
 from treadle.cli.flags import as_flags, read_flags
 from treadle.cli.ranks import FAILURE_FILE, launch
+from treadle.display.streams import safe_streams
 from treadle.display.words import printable
 from treadle.errors import Changed, Diverged, UsageError
-from treadle.recipes.settings import build, checked, suggest
+from treadle.recipes.settings import build, checked, options, suggest
 from treadle.recipes.training import Training, saved
+from treadle.runs.files import local_path
 
 if TYPE_CHECKING:
     from treadle import Run
@@ -36,25 +38,35 @@ COMMANDS = {
     "table": ("treadle.cli.batch:table", "Compare runs in a table"),
 }
 RESUME = "Continue a run. It takes the flags of the command that made the run"
+PRINTING = ("status", "table", "predict", "sequence sample", "cells show", "widths show", "driving drive")
+"""What these print is their result, so their exit status says if it was lost."""
+BROKEN_PIPE = 141  # 128 + SIGPIPE, which Windows lacks
 PATH_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 PATH_ERROR_CODES = (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and give its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # people's names for files and classes fit no one encoding
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    with safe_streams() as out:
+        status = _exit_status(arguments)
+        out.flush()
+        if status or not out.error or _command_in(arguments) not in PRINTING:
+            return status
+        if isinstance(out.error, BrokenPipeError):
+            return BROKEN_PIPE
+        return _fail(f"the output could not be written: {out.error}", 1)
+
+
+def _exit_status(arguments: list[str]) -> int:
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        _dispatch(arguments)
     except SystemExit as ending:
         if not isinstance(ending.code, int):
             raise
         return ending.code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # else the flush at exit fails too
-        return 128 + signal.SIGPIPE
     except Diverged as error:
         return _fail(str(error), 1)
     except Changed as error:
@@ -80,7 +92,7 @@ def recipe_settings(name: str, settings: Mapping[str, Any]) -> Training:
         if preset not in cls.PRESETS:
             raise UsageError(f"{name} has no preset {preset!r}{suggest(str(preset), cls.PRESETS)}")
         layers.append(checked(cls, cls.PRESETS[preset], "preset"))
-    return build(cls, *layers, checked(cls, values, name))
+    return _with_local_paths(build(cls, *layers, checked(cls, values, name)))
 
 
 def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
@@ -88,7 +100,18 @@ def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
     chosen = recipe_settings(name, settings)
     if chosen.ranks > 1 and chosen.run is None:
         raise UsageError("with several ranks, the settings must name a run folder")
-    return _execute(name, _load(name)[0], chosen) or treadle.open(typing.cast(Path, chosen.run))
+    with safe_streams():
+        return _execute(name, _load(name)[0], chosen) or treadle.open(typing.cast(Path, chosen.run))
+
+
+def _with_local_paths(settings: Any) -> Any:
+    """Refuses a URL in any setting that names a file or folder."""
+    for name in options(type(settings)):
+        value = attrgetter(name)(settings)
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, Path) or (each and name in getattr(settings, "PATHS", ())):
+                local_path(each)
+    return settings
 
 
 def _with_flags(advice: str) -> str:
@@ -106,12 +129,15 @@ def _fail(message: str, status: int) -> int:
     return status
 
 
+def _command_in(arguments: list[str]) -> str | None:
+    return next((name for name in COMMANDS if name.split() == arguments[: len(name.split())]), None)
+
+
 def _dispatch(arguments: list[str]) -> None:
-    name = next((name for name in COMMANDS if name.split() == arguments[: len(name.split())]), None)
-    if name:
+    if name := _command_in(arguments):
         function, cls = _load(name)
         layers = read_flags(name, COMMANDS[name][1], cls, arguments[len(name.split()) :])
-        _execute(name, function, build(cls, *layers))
+        _execute(name, function, _with_local_paths(build(cls, *layers)))
     elif arguments[:1] == ["resume"]:
         _resume(arguments[1:])
     elif arguments == ["--version"]:
@@ -173,4 +199,4 @@ def _resume(arguments: list[str]) -> None:
     if "run" in layers[-1]:
         raise UsageError("resume continues a run in its own folder. To start a new one like it, use --config RUN")
     before = checked(cls, values, f"{run.path}/run.json")
-    _execute(name, function, build(cls, before, *layers, {"run": run.path}))
+    _execute(name, function, _with_local_paths(build(cls, before, *layers, {"run": run.path})))

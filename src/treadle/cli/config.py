@@ -10,6 +10,7 @@ import treadle
 from treadle.errors import UsageError
 from treadle.recipes.settings import checked, find, is_section
 from treadle.recipes.training import saved
+from treadle.runs.files import local_path
 
 MAX_BYTES = 65_536
 MAX_DEPTH = 8
@@ -17,7 +18,7 @@ MAX_DEPTH = 8
 
 def read_config(cls: type, path: Path) -> dict[str, Any]:
     """Typed values by dotted name, from a YAML or JSON file, or from the settings saved in a run folder."""
-    if path.is_dir():
+    if (path := local_path(path)).is_dir():
         return checked(cls, saved(treadle.open(path))[1], str(path))
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)

@@ -13,7 +13,11 @@ from treadle.errors import Diverged, UsageError
 
 FAILURE_FILE = "TREADLE_FAILURE_FILE"
 """Where a rank leaves its message, so that the user reads it once and not once per rank."""
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
+PLATFORM_DEFAULTS = {
+    "linux": {"GLOO_SOCKET_IFNAME": "lo"},
+    "darwin": {"GLOO_SOCKET_IFNAME": "lo0"},
+    "win32": {"USE_LIBUV": "0"},  # torch's builds for Windows may lack it
+}
 
 
 def launch(ranks: int, arguments: Sequence[str]) -> None:
@@ -23,22 +27,22 @@ def launch(ranks: int, arguments: Sequence[str]) -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // ranks)),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    }
+    from treadle.jobs.signals import stop_signals
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), **PLATFORM_DEFAULTS.get(sys.platform, {})}
+    forwarded = stop_signals() + ([signal.SIGQUIT] if hasattr(signal, "SIGQUIT") else [])
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(patch.dict(os.environ, {**defaults, **os.environ, FAILURE_FILE: str(folder / "failure")}))
-        for number in SIGNALS:  # torchrun leaves its own handlers behind
+        for number in forwarded:  # torchrun leaves its own handlers behind
             stack.callback(signal.signal, number, signal.getsignal(number))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)  # its account of a failed rank would bury the rank's own
         flags = [
             *("--nproc-per-node", str(ranks), "--local-addr", "127.0.0.1", "--log-dir", str(folder)),
             *("--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"),
-            *("--signals-to-handle", ",".join(number.name for number in SIGNALS)),
+            *("--signals-to-handle", ",".join(number.name for number in forwarded)),
         ]
         try:
             torchrun.run(torchrun.parse_args([*flags, "-m", "--", "treadle", *arguments]))

@@ -10,6 +10,7 @@ from pathlib import Path
 import treadle
 from treadle.catalog.find import find_runs
 from treadle.display.status import as_table, survey
+from treadle.display.streams import SafeStream
 from treadle.display.words import printable
 from treadle.errors import UsageError
 from treadle.jobs.rules import Rules
@@ -51,7 +52,8 @@ class Validating(Rules):
 
 
 def status(settings: Listing) -> None:
-    terminal = sys.stdout.isatty() and not settings.json
+    out = SafeStream.of(sys.stdout)
+    terminal = out.isatty() and not settings.json
     while True:
         entries = survey(settings.folder)
         if settings.json:
@@ -60,8 +62,8 @@ def status(settings: Listing) -> None:
             text = as_table(entries, color=terminal and not os.environ.get("NO_COLOR"))
         else:
             text = printable(f"There are no runs under {settings.folder}.")
-        print(CLEAR * (terminal and settings.watch) + text, flush=True)
-        if not settings.watch:
+        print(CLEAR * (terminal and settings.watch) + text, file=out, flush=True)
+        if not settings.watch or out.error:
             return
         time.sleep(REFRESH)
 

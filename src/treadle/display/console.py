@@ -5,8 +5,9 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO, cast
 
+from treadle.display.streams import SafeStream, reserve_standard_descriptors, safe_print
 from treadle.display.words import duration, printable
 from treadle.runs.redaction import redacted
 
@@ -16,6 +17,7 @@ MOST_SHOWN = 8
 
 class Console:
     def __init__(self, quiet: bool) -> None:
+        reserve_standard_descriptors()
         self._quiet = quiet
         self._log: Path | None = None
         self._early: list[str] = []
@@ -32,9 +34,7 @@ class Console:
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif not self._quiet:
-            with suppress(BrokenPipeError):  # a closed pipe must not end the run
-                encoding = sys.stdout.encoding or "utf-8"
-                print(text.encode(encoding, "replace").decode(encoding), flush=True)
+            safe_print(text)
 
     def note(self, text: str) -> None:
         """For log.txt alone."""
@@ -49,7 +49,7 @@ class Console:
 
     def progress(self, status: Mapping[str, Any]) -> None:
         if self._bar is None:
-            self._bar = not self._quiet and sys.stdout.isatty() and _start_bar()
+            self._bar = not self._quiet and _start_bar()
         if self._bar:
             texts = {"position": _position(status), "rest": f"{_pace(status)}  {_values(status['metrics'])}"}
             self._bar.update(0, total=status["total"], completed=status["step"], refresh=True, **texts)
@@ -61,11 +61,16 @@ class Console:
 
     def _append(self, lines: list[str]) -> None:
         if self._log and lines:
-            with suppress(OSError), self._log.open("a", encoding="utf-8") as log:
+            with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as log:
                 print(redacted("\n".join(lines)), file=log)
 
 
 def _start_bar() -> Any:
+    """False unless stdout is a terminal. Under another bar, such as an outer run's, lines are printed above that."""
+    terminal = SafeStream.of(sys.stdout)
+    if not terminal.isatty() or hasattr(terminal, "rich_proxied_file"):
+        return False
+    from rich.console import Console as RichConsole
     from rich.progress import BarColumn, Progress, TextColumn
     from rich.table import Column
 
@@ -73,6 +78,7 @@ def _start_bar() -> Any:
         TextColumn("{task.fields[position]}", markup=False),
         BarColumn(16),
         TextColumn("{task.fields[rest]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+        console=RichConsole(file=cast(TextIO, terminal)),
         auto_refresh=False,
         transient=True,
         expand=True,

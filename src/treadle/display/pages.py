@@ -11,14 +11,14 @@ import jinja2
 
 from treadle.display.words import shown
 from treadle.errors import UsageError
-from treadle.runs.files import write_bytes
+from treadle.runs.files import local_path, write_bytes
 
 PALETTE = ["#3b7dd8", "#e8793a", "#2fa572", "#d04f6b", "#8b68cf", "#1fa6b8", "#c29a1c", "#a0714f", "#d271be", "#7d8794"]
 
 
 def write_page(out: str | os.PathLike[str], content: dict[str, Any]) -> Path:
     """Write one file that needs no network. Plotly, which is most of its size, goes in only if there is a plot."""
-    target = Path(out)
+    target = local_path(out)
     if target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"a page's file name must end in .html, but it is {target}")
     parts = content["parts"] + [part for _, own in content.get("each", []) for part in own]

@@ -13,7 +13,7 @@ from treadle.display.graphs import layout
 from treadle.display.pages import write_page
 from treadle.display.pictures import data_address, encode
 from treadle.errors import UsageError
-from treadle.runs.files import write_json
+from treadle.runs.files import local_path, write_json
 
 if TYPE_CHECKING:
     from treadle.runs.run import Run
@@ -122,7 +122,7 @@ def drawable(panel: dict[str, Any]) -> dict[str, Any]:
 
 
 def folder_of(run: "Run | str | os.PathLike[str]") -> Path | None:
-    return Path(run) if isinstance(run, str | os.PathLike) else run.path
+    return local_path(run) if isinstance(run, str | os.PathLike) else run.path
 
 
 def _labels(labels: Iterable[Any], count: int, what: str) -> list[str]:

@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -130,8 +130,9 @@ class Tracker(ABC):
             yield
         except Exception as error:
             self._behind = True
-            warnings.warn(
-                f"{self.NAME} failed, which does not stop the training. What it misses is sent when the run ends, "
-                f"or is next started. {type(error).__name__}: {error}",
-                stacklevel=1,
-            )
+            with suppress(ValueError):  # stderr may be closed
+                warnings.warn(
+                    f"{self.NAME} failed, which does not stop the training. What it misses is sent when the run "
+                    f"ends, or is next started. {type(error).__name__}: {error}",
+                    stacklevel=1,
+                )

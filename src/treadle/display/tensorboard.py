@@ -4,12 +4,12 @@ import hashlib
 import os
 import textwrap
 import time
-from pathlib import Path
 from typing import Any
 
 from treadle.display.pictures import encode
 from treadle.display.sinks import Reached, Value, unsent
 from treadle.errors import UsageError, needs_extra
+from treadle.runs.files import local_path
 from treadle.runs.run import Run
 
 with needs_extra("tensorboard"):
@@ -27,11 +27,11 @@ class TensorBoard:
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self.folder = folder
+        self.folder = local_path(folder) if folder else None
         self._writer: Any = None
 
     def open(self, run: Run, step: int) -> None:
-        folder = Path(self.folder) if self.folder else run.path and run.path / "tensorboard"
+        folder = self.folder or (run.path and run.path / "tensorboard")
         if folder is None:
             raise UsageError('with run=False, name a folder for the events: treadle.TensorBoard("events")')
         folder.mkdir(parents=True, exist_ok=True)

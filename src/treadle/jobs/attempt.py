@@ -1,4 +1,4 @@
-"""One try at a job, in a forked process: it starts with torch imported, and leaves nothing behind for the next."""
+"""One try at a job, in a process of its own, so that it leaves nothing behind for the next."""
 
 import gc
 import multiprocessing
@@ -10,7 +10,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
 
@@ -18,17 +20,18 @@ import numpy as np
 import torch
 
 from treadle.catalog.jobfile import Job
-from treadle.data.workers import STOP_SIGNALS
+from treadle.display.streams import SafeStream
 from treadle.errors import Diverged, UsageError
 from treadle.jobs.folder import Record, job_lock, log_file
+from treadle.jobs.signals import stop_signals
 from treadle.runs.lock import Lock
 from treadle.runs.redaction import redacted
 from treadle.runs.run import open as open_run
 
 MAX_DEATHS = 10
 POLL = 0.1
-# What a run imports on first use. Building any optimizer imports torch._dynamo, which takes seconds.
-PRELOADED = ("torch._dynamo", "safetensors.torch", "numpy.ctypeslib", "treadle.engine.fit", "treadle.display.report")
+FORKS = hasattr(os, "fork") and sys.platform != "darwin"  # the system libraries of macOS do not survive a fork
+PRELOADED = ("safetensors.torch", "numpy.ctypeslib", "treadle.engine.fit", "treadle.display.report")
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,17 @@ class Attempt:
 
     def __init__(self, task: Task, lock: Lock, threads: int, gpu: str | None) -> None:
         self.job, self._lock, self._asked = task.job, lock, False
-        self._orders, self._order = multiprocessing.Pipe(duplex=False)
-        self._process = multiprocessing.get_context("fork").Process(
-            target=_child, args=(task, threads, gpu, self._orders, os.getpid())
+        self._receiver, self._sender = multiprocessing.Pipe(duplex=False)
+        self._process = multiprocessing.get_context("fork" if FORKS else "spawn").Process(
+            target=_child, args=(task, threads, gpu, self._receiver, os.getpid())
         )
         self._process.start()
 
     @classmethod
     def start(cls, task: Task, threads: int, gpu: str | None = None) -> "Attempt | None":
         """None if another worker has the job, or it needs no further try."""
-        for module in PRELOADED:
-            import_module(module)
+        if FORKS:
+            _preload()
         lock = job_lock(task.job)
         if not lock.acquire(wait=0):
             return None
@@ -72,7 +75,8 @@ class Attempt:
         """Ask the job to save and end."""
         if not self._asked:
             self._asked = True
-            self._order.send("stop")
+            with suppress(BrokenPipeError):  # it has just ended
+                self._sender.send("stop")
 
     def _close(self) -> None:
         record = Record.read(self.job)
@@ -80,9 +84,9 @@ class Attempt:
             record.deaths -= 1
             record.write(self.job)
         if code := self._process.exitcode:
-            with log_file(self.job).open("a") as log:
+            with suppress(OSError), log_file(self.job).open("a", encoding="utf-8") as log:
                 print("--- ended:", signal.strsignal(-code) if code < 0 else f"exit status {code}", file=log)
-        for resource in (self._process, self._orders, self._order):
+        for resource in (self._process, self._receiver, self._sender):
             resource.close()
         self._lock.release()
 
@@ -98,6 +102,14 @@ def reap(attempts: list[Attempt]) -> list[Attempt]:
     for attempt in ended:
         attempt._close()
     return ended
+
+
+@cache
+def _preload() -> None:
+    """Import what a run does on first use, so that each fork starts at once."""
+    for module in PRELOADED:
+        import_module(module)
+    torch.optim.SGD([torch.empty(0)])  # the first optimizer imports the compiler, which takes seconds
 
 
 def _begin(job: Job) -> bool:
@@ -122,12 +134,12 @@ def _newest_checkpoint(job: Job) -> int:
         return 0
 
 
-def _child(task: Task, threads: int, gpu: str | None, orders: Connection, parent: int) -> None:
+def _child(task: Task, threads: int, gpu: str | None, requests: Connection, parent: int) -> None:
     _reset_process(task, threads, gpu)
-    heard, hear = os.pipe()
-    os.set_blocking(hear, False)
-    signal.set_wakeup_fd(hear, warn_on_full_buffer=False)
-    threading.Thread(target=_watch_parent, args=(orders, heard, parent), daemon=True).start()
+    received, wakeup = socket.socketpair()  # Windows takes no pipe for this
+    wakeup.setblocking(False)
+    signal.set_wakeup_fd(wakeup.detach(), warn_on_full_buffer=False)
+    threading.Thread(target=_watch_parent, args=(requests, received, parent), daemon=True).start()
     print(f"--- started on {socket.gethostname()}, process {os.getpid()}")
     record = Record.read(task.job)
     try:
@@ -148,17 +160,18 @@ def _child(task: Task, threads: int, gpu: str | None, orders: Connection, parent
 
 
 def _reset_process(task: Task, threads: int, gpu: str | None) -> None:
-    """Undo what a fork inherits and a new process would not."""
+    """Give the job its log, GPU and threads, and undo what a fork inherits and a new process would not."""
     gc.freeze()  # collecting the parent's objects would copy every page that holds one
-    for number in STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
     multiprocessing.set_start_method(None, force=True)
     os.chdir(task.directory)
-    log = log_file(task.job).open("a", buffering=1, errors="backslashreplace")
+    log = log_file(task.job).open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
-    sys.stdout = sys.stderr = log
+    sys.stdout = sys.stderr = SafeStream(log)
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -167,13 +180,25 @@ def _reset_process(task: Task, threads: int, gpu: str | None) -> None:
     np.random.seed()
 
 
-def _watch_parent(orders: Connection, heard: int, parent: int) -> None:
-    """Pass on a stop, and die with the parent, whose claim has then lapsed."""
-    while os.getppid() == parent:
-        if orders.poll(POLL):
-            orders.recv()
+def _watch_parent(requests: Connection, received: socket.socket, parent: int) -> None:
+    """Pass on a stop, and die with the parent, whose lock has then lapsed."""
+    process = multiprocessing.parent_process()
+    assert process
+    # Windows never changes the parent's id, and after a fork the other jobs keep its sentinel open.
+    while os.getppid() == parent and process.is_alive():
+        with suppress(EOFError, BrokenPipeError):  # the parent has just died
+            if not requests.poll(POLL):
+                continue
+            requests.recv()
             # A terminal or SLURM signals the job itself as well, and a second signal would end it unsaved.
             time.sleep(POLL)
-            if not (wait([heard], 0) and set(os.read(heard, 65536)) & set(STOP_SIGNALS)):
-                os.kill(os.getpid(), signal.SIGTERM)
-    os.kill(os.getpid(), signal.SIGKILL)
+            if not (wait([received], 0) and set(received.recv(65536)) & set(stop_signals())):
+                _signal_self(signal.SIGTERM)
+    os._exit(1)
+
+
+def _signal_self(number: int) -> None:
+    if hasattr(os, "killpg"):
+        os.kill(os.getpid(), number)
+    else:  # on Windows, os.kill ends a process without calling its handler
+        signal.raise_signal(number)

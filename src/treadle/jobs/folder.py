@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from treadle.catalog.jobfile import Job, job_files, read_job
 from treadle.errors import UsageError
-from treadle.runs.files import read_json, write_json
+from treadle.runs.files import local_path, read_json, write_json
 from treadle.runs.lock import Lock
 from treadle.runs.run import open as open_run
 
@@ -22,8 +22,8 @@ def submit(folder: str | PathLike[str], name: str, recipe: str, settings: Mappin
         plain = json.loads(json.dumps(dict(settings), default=_path_as_text))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"the settings of job {name} must be JSON values: {error}") from error
-    job = Job(Path(folder, f"{name}.json"), plain, recipe)
-    with folder_lock(Path(folder)):
+    job = Job(local_path(folder) / f"{name}.json", plain, recipe)
+    with folder_lock(job.path.parent):
         if not job.path.exists():
             write_json(job.path, job.content)
         elif read_job(job.path).digest != job.digest:

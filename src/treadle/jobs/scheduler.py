@@ -1,19 +1,17 @@
 """Works through jobs until each has finished or failed."""
 
 import os
-import signal
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from treadle.catalog.jobfile import Job, read_job
-from treadle.data.workers import STOP_SIGNALS
 from treadle.errors import UsageError
 from treadle.jobs.attempt import Task
 from treadle.jobs.folder import Record, job_lock, log_file, reset_if_failed, run_status
+from treadle.jobs.signals import on_stop, stop_signals
 from treadle.runs.lock import is_held
 from treadle.runs.run import ACTIVE
 
@@ -55,7 +53,8 @@ class Scheduler:
     def work(self, executor: Executor) -> None:
         """On a stop signal, running jobs save first, and then this raises SystemExit."""
         queue: deque[Path] = deque()
-        with _noting_signals() as signals:
+        signals: list[int] = []
+        with on_stop(stop_signals(), signals.append):
             try:
                 while not signals:
                     self._fill(executor, queue, signals)
@@ -129,20 +128,3 @@ def _last_exception(error: str) -> str:
     """Of a traceback, the line that names the last exception."""
     lines = error.rpartition("Traceback (most recent call last):\n")[2].splitlines()
     return next((line for line in lines if not line.startswith(" ")), error)
-
-
-@contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    signals: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if signals:
-            os._exit(128 + number)
-        signals.append(number)
-
-    before = {number: signal.signal(number, note) for number in STOP_SIGNALS}
-    try:
-        yield signals
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

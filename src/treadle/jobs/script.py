@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from treadle.catalog.jobfile import Job
-from treadle.data.workers import STOP_SIGNALS
 from treadle.errors import UsageError
 from treadle.jobs.folder import run_status
+from treadle.jobs.signals import stop_signals
 
 
 def flag(name: str, value: Any) -> str:
@@ -28,7 +28,7 @@ def run_script(script: Path, job: Job) -> None:
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as ending:
-        if ending.code in [128 + number for number in STOP_SIGNALS]:
+        if ending.code in [128 + number for number in stop_signals()]:
             raise
         if ending.code == 2:
             raise UsageError(f"{script.name} refused its flags (exit status 2): {' '.join(sys.argv[1:])}") from None

@@ -2,18 +2,22 @@
 
 import os
 import shutil
+import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from treadle.display.streams import safe_print
 from treadle.display.words import printable, shown
 from treadle.errors import UsageError
 from treadle.jobs.rules import Rules, Scores
+from treadle.jobs.signals import on_stop, stop_signals
 from treadle.runs import holds
 from treadle.runs.checkpoints import Damaged
-from treadle.runs.files import write_json
+from treadle.runs.files import local_path, write_json
 from treadle.runs.folder import existing_record
 from treadle.runs.lock import Lock
 from treadle.runs.redaction import redacted
@@ -30,7 +34,7 @@ def follow(
 
     The keywords are those of `Rules` and of `evaluate`, and `module`: the model's name in the run's state.
     """
-    folder = run.path if isinstance(run, Run) else Path(run)
+    folder = run.path if isinstance(run, Run) else local_path(run)
     if folder is None:
         raise UsageError("a run made with run=False has no checkpoints to follow")
     rules = Rules(**{name: keywords.pop(name) for name in Rules.__annotations__ if name in keywords})
@@ -42,10 +46,11 @@ class Validator:
     """Holds a run's checkpoints from the moment it is entered."""
 
     def __init__(self, folder: Path, rules: Rules) -> None:
-        self.folder, self.rules = folder.expanduser().absolute(), rules
+        self.folder, self.rules = local_path(folder).absolute(), rules
         self.ledger = holds.Ledger(self.folder / holds.FOLDER / rules.name)
         self._lock = Lock(self.ledger.lock)
         self._damaged: set[int] = set()
+        self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
         if self.folder.exists():
@@ -56,12 +61,15 @@ class Validator:
         self.scores = {step: record.get("metrics", {}) for step, record in self.ledger.scores().items()}
         self._summary = self.ledger.summary()
         self._publish(status="running", error=None, hold=self.rules.hold)
+        unhandled = [number for number in stop_signals() if signal.getsignal(number) == signal.SIG_DFL]
+        self._handlers.enter_context(on_stop(unhandled, lambda number: sys.exit(128 + number)))
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         try:
             began = self.scores or "subject" in self._summary
             if isinstance(error, UsageError) and not began:
+                self._lock.release()  # Windows cannot delete an open file
                 shutil.rmtree(self.ledger.path)
                 with suppress(OSError):  # other validators may be there
                     self.ledger.path.parent.rmdir()
@@ -71,6 +79,7 @@ class Validator:
                 self._publish(status="stopped" if error else "finished")
         finally:
             self._lock.release()
+            self._handlers.close()
 
     def wait_for_run(self) -> Run:
         if not (self.folder / RECORD).exists():
@@ -145,4 +154,4 @@ class Validator:
 
     def _say(self, text: str) -> None:
         if not self.rules.quiet:
-            print(printable(f"{self.rules.name}: {text}"), flush=True)
+            safe_print(printable(f"{self.rules.name}: {text}"))

@@ -3,13 +3,18 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from treadle.errors import UsageError
 
+T = TypeVar("T")
+POSIX_FILES = hasattr(os, "O_DIRECTORY")
+"""False on Windows, which cannot open a folder, nor rename or replace a file that someone has open."""
+BUSY_SECONDS = 5
 URL = re.compile(r"(\w+::)*(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):/")
 """Also matches s3:/bucket, which is what Path makes of a URL, and fsspec's chains. A drive letter is no scheme."""
 
@@ -21,16 +26,35 @@ def local_path(where: str | os.PathLike[str]) -> Path:
             f"{url['scheme']}://... is a URL, and only local paths can be used here: "
             "give a path on this machine, or on a file system that is mounted on it"
         )
-    return Path(where).expanduser()
+    return Path(os.path.expanduser(where))  # unlike Path.expanduser, it leaves a name such as ~draft alone
 
 
 def sync(path: Path) -> None:
     """Make a file's contents, or a folder's list of names, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
+    if not POSIX_FILES and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if POSIX_FILES else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> Path:
+    """Rename a file or folder in one step, replacing a file at `target`."""
+    return _retried(lambda: source.replace(target))
+
+
+def _retried(operation: Callable[[], T]) -> T:
+    """On Windows a reader, such as `treadle status` or a virus scanner, and a rename each block the other briefly."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            return operation()
+        except PermissionError:
+            if POSIX_FILES or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
 
 
 @contextmanager
@@ -47,7 +71,7 @@ def whole_file(
             yield file
         if durable:
             sync(draft)
-        draft.replace(path)
+        rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
     if durable:
@@ -65,6 +89,6 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(_retried(path.read_bytes))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error

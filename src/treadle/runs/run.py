@@ -10,7 +10,7 @@ from typing import Any
 from treadle.errors import UsageError
 from treadle.runs import checkpoints, history
 from treadle.runs.checkpoints import Damaged
-from treadle.runs.files import read_json
+from treadle.runs.files import local_path, read_json
 from treadle.runs.history import Row
 from treadle.runs.lock import is_held
 
@@ -151,7 +151,7 @@ class Run:
 
 def open(path: str | os.PathLike[str]) -> Run:
     """The run in a folder."""
-    folder = Path(path).expanduser().absolute()
+    folder = local_path(path).absolute()
     read_record(folder)
     return Run(folder)
 

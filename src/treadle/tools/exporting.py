@@ -17,7 +17,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from treadle.engine.checkpoint.changes import as_json
 from treadle.engine.state import modes_kept
 from treadle.errors import UsageError
-from treadle.runs.files import write_bytes
+from treadle.runs.files import local_path, write_bytes
 from treadle.runs.weights import unwrapped
 from treadle.tools.causes import root_cause
 from treadle.trees import on_tensors, tensors_in
@@ -37,7 +37,7 @@ def export(
     `example` is the model's argument, a tuple of its arguments or a dict of its keywords. The axes in `free` may have
     any length in the file. It is written only if it answers as the model does. `config` is stored in it as JSON.
     """
-    out = Path(out).expanduser()
+    out = local_path(out)
     suffix = format_of(out)
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch Module, not a {type(model).__name__}")

@@ -18,7 +18,7 @@ from treadle.engine.options import Options
 from treadle.engine.schedules import Schedule
 from treadle.errors import Diverged, UsageError
 from treadle.metrics.window import Gather, Window
-from treadle.runs.files import write_bytes
+from treadle.runs.files import local_path, write_bytes
 from treadle.tools.undoing import undone
 
 USED = (
@@ -125,7 +125,7 @@ class RateTest:
 
     def write(self, out: str | os.PathLike[str]) -> Path:
         """Write the plot as an offline HTML page."""
-        out = Path(out).expanduser()
+        out = local_path(out)
         if out.suffix.lower() not in (".html", ".htm"):
             raise UsageError(f"the plot is an HTML page, so its name must end in .html, not {out}")
         out.parent.mkdir(parents=True, exist_ok=True)

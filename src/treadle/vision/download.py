@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.errors import UsageError
-from treadle.runs.files import write_bytes
+from treadle.runs.files import local_path, write_bytes
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Remote:
 
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TREADLE_DATA") or home / "treadle")
+    return local_path(os.environ.get("TREADLE_DATA") or home / "treadle")
 
 
 def fetch(remote: Remote, folder: Path) -> Path:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from treadle.errors import UsageError
+from treadle.runs.files import local_path
 from treadle.vision.arrays import read_npz
 from treadle.vision.folders import read_folder
 from treadle.vision.names import NAMES
@@ -105,7 +106,7 @@ def _read(source: str | os.PathLike[str], size: tuple[int, int] | None) -> Parts
         raise UsageError("the data's name is empty")
     if source in PUBLISHED:
         return read_published(str(source))
-    path = DIGITS if source == "digits" else Path(source)
+    path = DIGITS if source == "digits" else local_path(source)
     if path.is_dir():
         return read_folder(path, size)
     if path.is_file() and path.suffix.lower() == ".npz":

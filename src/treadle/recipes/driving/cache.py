@@ -68,6 +68,8 @@ class Mapped(Rows):
 
     def gather(self, rows: np.ndarray) -> np.ndarray:
         """`self[rows]` for rows of many pages. Mapping and unmapping those would take as long as copying them."""
+        if not hasattr(os, "preadv"):
+            return self[rows]
         batch = np.empty((len(rows), *self._array.shape[1:]), self.dtype)
         for row, target in zip(rows.tolist(), batch, strict=True):
             if os.preadv(self._descriptor, [target], self._offset + row * target.nbytes) < target.nbytes:

@@ -25,7 +25,8 @@ class Rows:
             return Rows(found, self._pages)
         found = found.copy() if isinstance(key, slice) else found
         # The pages stay in the system's cache. Unmapped, they do not count against this process.
-        self._pages.madvise(mmap.MADV_DONTNEED)
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._pages.madvise(mmap.MADV_DONTNEED)
         return found
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,9 +1,7 @@
 """Record the expert in the format of CARLA's data collector."""
 
-import fcntl
 import json
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from PIL import Image
 
 from treadle import UsageError, whole_file
@@ -27,7 +26,7 @@ _PRINT = partial(print, flush=True)
 
 def collect(simulator: Simulator, settings: Collect, say: Callable[[str], None] = _PRINT) -> None:
     settings.out.mkdir(parents=True, exist_ok=True)
-    with _claimed(settings):
+    with _locked(settings):
         for number in range(settings.episodes):
             folder = settings.out / f"episode_{number:05d}"
             if not folder.exists():
@@ -40,19 +39,22 @@ def collect(simulator: Simulator, settings: Collect, say: Callable[[str], None] 
 
 
 @contextmanager
-def _claimed(settings: Collect) -> Iterator[None]:
+def _locked(settings: Collect) -> Iterator[None]:
     """Start a dataset, or check that the one already there was recorded in the same way. Others wait their turn."""
     wanted = {name: getattr(settings, name) for name in ("seed", "noise", "pedal_noise", "sides")}
-    path, folder = settings.out / "metadata.json", os.open(settings.out, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        if all(each.name.startswith(f".{path.name}.") for each in settings.out.iterdir()):  # a kill leaves a draft
+    path, lock = settings.out / "metadata.json", settings.out / ".lock"
+
+    def is_empty() -> bool:  # a kill leaves a draft
+        return all(each == lock or each.name.startswith(f".{path.name}.") for each in settings.out.iterdir())
+
+    if not is_empty():  # so that no lock is left in someone else's folder
+        _refuse_changes(path, wanted)
+    with FileLock(lock):
+        if is_empty():
             with whole_file(path) as file:
                 file.write(json.dumps({"treadle": wanted}, indent=1, sort_keys=True).encode())
         _refuse_changes(path, wanted)
         yield
-    finally:
-        os.close(folder)
 
 
 def _refuse_changes(path: Path, wanted: dict[str, Any]) -> None:
