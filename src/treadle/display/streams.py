@@ -20,15 +20,15 @@ class SafeStream:
 
     @property
     def encoding(self) -> str:
-        encoding = getattr(self._stream, "encoding", None)
-        return encoding if isinstance(encoding, str) else "ascii"
+        return getattr(self._stream, "encoding", None) or "utf-8"
 
     def write(self, text: str) -> int:
         try:
             try:
                 self._call("write", text)
             except UnicodeEncodeError:  # people's names for files and classes fit no one encoding
-                self._call("write", text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+                encoding = getattr(self._stream, "encoding", None) or "ascii"
+                self._call("write", text.encode(encoding, "backslashreplace").decode(encoding))
         except Exception as error:
             self._failed(error)
         return len(text)

@@ -137,7 +137,7 @@ class Validator:
         metrics, asked = self.scores[step], self._summary["request"]
         # The summary goes first: once the score is filed, only being named the best keeps a checkpoint.
         self._publish(**summary, limit=holds.limit(self.folder))
-        write_json(self.ledger.score_save_score(step), {"step": step, "metrics": metrics})
+        write_json(self.ledger.score_file(step), {"step": step, "metrics": metrics})
         numbers = [f"{name} {shown(value)}" for name, value in metrics.items() if not isinstance(value, list)]
         self._say("  ".join([f"step {step:,}", *numbers]))
         if summary["request"] and not asked:
