@@ -41,9 +41,9 @@ def _keep_private(stack: ExitStack, cpus: int | None) -> dict[str, Any]:
     """Make a local Ray listen on loopback and contact nothing else. If Ray renames a patched name, this raises."""
     # With clusters enabled, Ray swaps 127.0.0.1 for the address that routes to a public DNS server, and listens there.
     stack.enter_context(patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"))
-    stack.enter_context(patch("ray._state_folder.ray_constants.ENABLE_RAY_CLUSTER", False))
+    stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
     # Even with the dashboard and usage reporting off, this server starts and queries three clouds' metadata addresses.
-    stack.enter_context(patch("ray._state_folder.node.Node.start_api_server"))
+    stack.enter_context(patch("ray._private.node.Node.start_api_server"))
     return {
         "include_dashboard": False,
         "num_cpus": cpus,
