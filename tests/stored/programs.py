@@ -221,15 +221,16 @@ def classify(first):
     return recipe(first, "classify --width 4 --batch-size 256 --steps 5 --valid-size 32", 3)
 
 
-CELLS = "--channels 2 --layers 3 --batch-size 8 --train-size 48 --valid-size 16"
+# With AVX2, oneDNN corrupts the heap in a strided 1x1 convolution of under 8 channels in channels_last.
+CELLS = "--layers 3 --batch-size 8 --train-size 48 --valid-size 16"
 
 
 def cells_search(first):
-    return recipe(first, f"cells search {CELLS} --nodes 1 --epochs 2", 4)
+    return recipe(first, f"cells search {CELLS} --channels 8 --nodes 1 --epochs 2", 4)
 
 
 def cells_train(first):
-    return recipe(first, f"cells train {CELLS} --epochs 1 --auxiliary 0", 4)
+    return recipe(first, f"cells train {CELLS} --channels 4 --epochs 1 --auxiliary 0", 4)
 
 
 def widths(first):
