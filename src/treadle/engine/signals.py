@@ -45,7 +45,8 @@ def watching(saves: bool) -> Iterator[Signals]:
         yield Signals()
     else:
         signals = Signals()
-        before = {number: signal.signal(number, signals) for number in STOP_SIGNALS}
+        heard = [n for n in STOP_SIGNALS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # nohup
+        before = {number: signal.signal(number, signals) for number in heard}
         try:
             with workers_spared():
                 yield signals

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.vision.constants import constant
+
 
 def crop(images: Tensor, padding: int) -> Tensor:
     """Pad with zeros, and cut a random window of the first size."""
@@ -43,5 +45,11 @@ def cutout(images: Tensor, size: int, centres: Tensor | None = None) -> Tensor:
 
 def normalise(images: Tensor, mean: Sequence[float] | Tensor, std: Sequence[float] | Tensor) -> Tensor:
     """Float32 from uint8. `mean` and `std` are per channel, on a scale from 0 to 1."""
-    centre, spread = (torch.as_tensor(x, dtype=torch.float32).to(images.device).view(-1, 1, 1) for x in (mean, std))
+    centre, spread = (_per_channel(x, images.device) for x in (mean, std))
     return images.to(torch.float32, copy=True).sub_(255 * centre).mul_(1 / (255 * spread))
+
+
+def _per_channel(values: Sequence[float] | Tensor, device: torch.device) -> Tensor:
+    if isinstance(values, list | tuple):
+        return constant(values, device).view(-1, 1, 1)
+    return torch.as_tensor(values, dtype=torch.float32).to(device).view(-1, 1, 1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from treadle.recipes.driving.augment import LUMA
+from treadle.vision.constants import constant
 
 
 def jittered(frames: Tensor, strength: float) -> Tensor:
@@ -13,7 +14,7 @@ def jittered(frames: Tensor, strength: float) -> Tensor:
         return strength * (2 * torch.rand(len(frames), 1, width, device=frames.device) - 1)
 
     gain, saturation, contrast = (spread(1) + 0.3 * spread(3)).exp(), 1 + spread(1), 1 + spread(1)
-    grey = gain.new_tensor(LUMA).view(3, 1)
+    grey = constant(LUMA, frames.device).view(3, 1)
     mix = grey + saturation * (torch.eye(3, device=frames.device) - grey)
     pixels = frames.flatten(1, 2).float() @ (mix * contrast * gain)
     # Along whole rows, as torch is slow to broadcast over three channels.

@@ -1,5 +1,6 @@
 """What training minimises, and what validation reports."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ from treadle.recipes.driving.batches import Batch
 from treadle.recipes.driving.episodes import COMMANDS, CONTROLS
 from treadle.recipes.driving.network import Outputs
 from treadle.recipes.driving.settings import Driving
+from treadle.vision.constants import constant
 
 EMBEDDINGS = ("perception", "speed", "intention")
 
 
 def losses(outputs: Outputs, batch: Batch, settings: Driving) -> dict[str, Tensor]:
     error = torch.abs if settings.loss == "L1" else torch.square
-    branch, new = batch["branch"], batch["controls"].new_tensor
+    branch, new = batch["branch"], partial(constant, device=batch["controls"].device, dtype=batch["controls"].dtype)
     weighted = (error(outputs.controls(branch) - batch["controls"]) * new(settings.control_weights)).sum(1)
     speed = error(outputs.speed - batch["speed"])
     control = (new(settings.branch_weights)[branch] * weighted + settings.branch_weights[-1] * speed).mean()

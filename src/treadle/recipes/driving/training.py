@@ -39,7 +39,7 @@ def train(settings: Driving) -> "treadle.Run":
     def jittered_loss(batch: Batch) -> dict[str, Tensor]:
         return loss(batch | {"picture": jittered(batch["picture"], settings.jitter or 0)})
 
-    state: dict[str, Any] = {"model": model, "optimizer": optimizer, "lowest": torch.tensor([math.inf, 0]).double()}
+    state: dict[str, Any] = {"model": model, "optimizer": optimizer, "lowest": torch.tensor([math.inf, 0])}
     with treadle.Loop(data, state=state, valid=valid, score=partial(score, settings, model), **keywords) as loop:
         held = f"{len(valid.samples):,} to validate on" if valid else "none to validate on, as there is one episode"
         folders = " and ".join([str(settings.data), *settings.more_data])
@@ -93,7 +93,7 @@ def _frames(chosen: Sequence[Samples | None], settings: Driving, model: Driver) 
 
 def _lowest(before: Tensor, step: "treadle.Step") -> Tensor:
     """The lowest loss so far and its step, kept on the device."""
-    loss = loss_of(step).double()
+    loss = loss_of(step).float()
     lowest = torch.where(loss < before[0], torch.stack([loss, torch.full_like(loss, step.number)]), before.to(loss))
     step.log({"lowest_loss": treadle.Last(lowest[0]), "lowest_loss_step": treadle.Last(lowest[1])})
     return lowest

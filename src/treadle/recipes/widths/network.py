@@ -76,9 +76,10 @@ class Slimmable(nn.Module):
                 raise UsageError("this path has no BatchNorm of its own, and the network has no images to calibrate on")
             zeros, convolutions = self.mean.new_zeros, self.space.convolutions(path)
             moments = {each.name: (zeros(each.outputs), zeros(each.outputs)) for each in convolutions}
+            self.calibration = [images.to(self.mean.device) for images in self.calibration]
             with torch.no_grad():
                 for count, images in enumerate(self.calibration, 1):
-                    self._run(images.to(self.mean.device), path, partial(_shared, moments, 1 / count))
+                    self._run(images, path, partial(_shared, moments, 1 / count))
             self._measured[path] = moments
         return self._measured[path]
 
