@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from treadle.recipes.cells.depthwise import Depthwise
 from treadle.recipes.cells.norm import Norm
+from treadle.vision.convolution import conv2d
 
 
 class Operation(nn.Module):
@@ -34,7 +35,8 @@ class Halve(nn.Module):
         self.odd = nn.Conv2d(inputs, copies * outputs // 2, 1, 2, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        even, odd = self.even(x), self.odd(F.pad(x, (-1, 0, -1, 0)))  # a slice's gradient would lose the layout
+        shifted = F.pad(x, (-1, 0, -1, 0))  # a slice's gradient would lose the layout
+        even, odd = conv2d(x, self.even.weight, 2), conv2d(shifted, self.odd.weight, 2)
         pairs = zip(even.chunk(self.copies, 1), odd.chunk(self.copies, 1), strict=True)
         return torch.cat([half for pair in pairs for half in pair], 1)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from treadle import UsageError, vision
 from treadle.recipes.widths.space import Convolution, Space, Widths
+from treadle.vision.convolution import conv2d
 
 Moments = dict[str, tuple[Tensor, Tensor]]
 """The mean and variance of each layer's output."""
@@ -29,7 +30,7 @@ class Layer(nn.Module):
         self.norms = nn.ModuleDict()
 
     def forward(self, x: Tensor, width: int, norm: Norm) -> Tensor:
-        return norm(self, F.conv2d(x, self.weight[:width, : x.shape[1]], None, self.stride, self.weight.shape[2] // 2))
+        return norm(self, conv2d(x, self.weight[:width, : x.shape[1]], self.stride))
 
 
 class Slimmable(nn.Module):
