@@ -117,7 +117,7 @@ def test_a_loop_notices_another_loss():
         return lambda step, optimizer, model: step.update(optimizer, lambda batch: function(model, batch))
 
     loop(using(loss), steps=4)
-    with pytest.raises(treadle.Changed, match=r"loss\.optimizer"):
+    with pytest.raises(treadle.Changed, match=r"(?s)was edited.*\+    return loss\(model, batch\)\[.loss.\] \* 2"):
         loop(using(doubled))
     assert loop(using(doubled), allow=["loss"]).step == 8
 
@@ -228,20 +228,18 @@ EDITS = {
 def test_an_edit_behind_the_loss_is_noticed(kind):
     first, same, edited = (defined(EDITS[kind] % weight)["own"] for weight in (0.1, 0.1, 0.5))
     train("fit", loss=first, steps=2)
-    with pytest.raises(treadle.Changed, match="loss was"):
+    with pytest.raises(treadle.Changed, match=r"(?s)loss\..*0\.1.*0\.5"):
         train("fit", loss=edited, steps=4)
     assert train("fit", loss=same, steps=4)[2].step == 4
 
     def using(own, steps):
         loop(lambda step, optimizer, model: step.update(optimizer, partial(own, model)), steps=steps)
-        return "other code or arguments" in Path("run/log.txt").read_text()
 
-    assert not using(first, 2) and not using(same, 4)
-    if kind in ("default", "partial"):
-        assert using(edited, 6)
-    else:
-        with pytest.raises(treadle.Changed):
-            using(edited, 6)
+    using(first, 2)
+    using(same, 4)
+    for steps in (4, 6):
+        with pytest.raises(treadle.Changed, match=r"(?s)0\.1.*0\.5"):
+            using(edited, steps)
 
 
 SCRIPT = """

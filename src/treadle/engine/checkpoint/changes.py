@@ -11,7 +11,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from treadle.data.batches import fingerprint
-from treadle.engine.checkpoint.code import comparable
+from treadle.engine.checkpoint import code
 from treadle.engine.state import State
 from treadle.errors import Changed, UsageError
 from treadle.runs.plain import MAX_DEPTH, NAMESPACES
@@ -20,6 +20,8 @@ from treadle.runs.redaction import masked
 Identity = dict[str, Any]
 NOT_COMPARED = ("foreach", "fused", "capturable", "differentiable", "initial_lr", "train_mode")
 MOST_NAMED = 8
+PROGRAM = ("model.", "loss.", "score.", "collate.", "init.")
+GROUPS = ("schedule", "data", "valid", "loss", "score", "collate", "init", "model", "frozen", "eval", "shapes")
 
 
 def as_json(value: Any, depth: int = 0) -> Any:
@@ -77,14 +79,26 @@ def _summary(names: list[str]) -> str:
 
 
 def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
-    old, new = masked(old), masked(new)  # an earlier release stored secrets
-    changed = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-    # Validation data that only one of them has, and shapes that a lazy module had yet to choose, contradict nothing.
-    return {
-        key: pair
-        for key, pair in changed.items()
-        if comparable(*pair) and not (None in pair and key.startswith(("valid.", "shapes.")))
-    }
+    keys = [key for key in old | new if old.get(key) != new.get(key)]
+    # An earlier release stored secrets.
+    changed = {key: (masked(old.get(key), key), masked(new.get(key), key)) for key in keys}
+    if "loss.code" in new and ("loss.code" in old or not code.is_code(new["loss.code"])):
+        changed.pop("loss", None)  # its summary says less than its source, and a library's may be upgraded
+    return {key: pair for key, pair in changed.items() if not _same(*pair) and not (None in pair and _is_optional(key))}
+
+
+def _same(old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return code.same(old, new) if code.is_code(old) and code.is_code(new) else bool(old == new)
+
+
+def _is_optional(key: str) -> bool:
+    """Whether a fact that only one side has contradicts nothing.
+
+    So it is with validation data, shapes that a lazy module had yet to choose, and what was once not recorded.
+    """
+    return key.startswith(("valid.", "shapes.", *PROGRAM)) or (key.startswith("data.") and "contents" in key.split("."))
 
 
 def touches(changes: Iterable[str], *names: str) -> bool:
@@ -94,21 +108,36 @@ def touches(changes: Iterable[str], *names: str) -> bool:
     )
 
 
+def is_allowed(key: str, allow: Iterable[str]) -> bool:
+    return touches([key], *(spelling for name in allow for spelling in (name, name.replace("-", "_"))))
+
+
 def refuse_unless_allowed(changes: Mapping[str, tuple[Any, Any]], allow: Iterable[str]) -> None:
-    names = [spelling for name in allow for spelling in (name, name.replace("-", "_"))]
-    refused = [key for key in changes if not touches([key], *names)]
+    refused = [key for key in changes if not is_allowed(key, allow)]
     if not refused:
         return
-    told = [f"{key} was {_shown(changes[key][0])} and is now {_shown(changes[key][1])}" for key in refused[:MOST_NAMED]]
+    told = "; ".join(described(key, *changes[key]) for key in refused[:MOST_NAMED])
     more = f"; and {len(refused) - MOST_NAMED} more" if len(refused) > MOST_NAMED else ""
-    grouped = ("schedule", "data", "valid", "loss", "frozen", "eval", "shapes")
-    needed = list(dict.fromkeys(start if (start := key.split(".")[0]) in grouped else key for key in refused))
+    needed = list(dict.fromkeys(start if (start := key.split(".")[0]) in GROUPS else key for key in refused))
+    diffs = "".join(_diff(key, *changes[key]) for key in refused[:MOST_NAMED])
     raise Changed(
-        f"this run cannot continue with changes that alter its training: {'; '.join(told)}{more}. "
-        f"Use a new run folder, or accept them with allow={needed}"
+        f"this run cannot continue with changes that alter its training: {told}{more}. "
+        f"Use a new run folder, or accept them with allow={needed}{diffs}"
     )
 
 
+def described(key: str, old: Any, new: Any) -> str:
+    if _diff(key, old, new):
+        return f"{key.removesuffix('.code')} was edited"
+    return f"{key.removesuffix('.code')} was {_shown(old)} and is now {_shown(new)}"
+
+
+def _diff(key: str, old: Any, new: Any) -> str:
+    if isinstance(old, list) and isinstance(new, list):
+        return next(filter(None, (_diff(key, *pair) for pair in zip(old, new, strict=False) if not _same(*pair))), "")
+    return f"\n  {key.removesuffix('.code')}:{code.diff(old, new)}" if code.is_code(old) and code.is_code(new) else ""
+
+
 def _shown(value: Any) -> str:
-    text = "unset" if value is None else repr(value)
+    text = "unset" if value is None else repr(value.partition("\n")[2] or value if code.is_code(value) else value)
     return text if len(text) <= 120 else text[:117] + "..."

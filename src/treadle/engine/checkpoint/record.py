@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from types import FrameType
 from typing import Any
 
 from treadle.data.base import Source
@@ -10,13 +11,19 @@ from treadle.engine.best import DEFAULT
 from treadle.engine.checkpoint import code
 from treadle.engine.checkpoint.changes import (
     MOST_NAMED,
+    PROGRAM,
     Identity,
     as_json,
+    described,
     differences,
     flat,
+    is_allowed,
     of_state,
     refuse_unless_allowed,
 )
+from treadle.engine.checkpoint.init import name_of_init as name_of_init
+from treadle.engine.checkpoint.loop_body import callers_frame
+from treadle.engine.checkpoint.program import INIT, Program
 from treadle.engine.options import Options, listed
 from treadle.engine.state import State
 from treadle.errors import UsageError
@@ -78,7 +85,7 @@ class Record:
         say: Callable[[str], None],
     ) -> None:
         self._experiment, self._previous, self._folder, self._say = experiment, previous, folder, say
-        options, loss = experiment.options, experiment.loss
+        options, loss, self._on_rank0 = experiment.options, experiment.loss, on_rank0
         self.total: int | None = None
         """The run's length, which is set before `identity` is first called."""
         self.keep: Any = options.keep or previous.get("settings", {}).get("keep", KEEP)
@@ -103,22 +110,33 @@ class Record:
             "config": self._config,
             "data": experiment.data.describe(),
             "valid": {prefix[:-1] or "data": source.describe() for prefix, source in experiment.valid.items()},
-            "loss": loss and on_rank0(lambda: code.digest(loss)),  # its arguments may hold the rank
         }
         if experiment.steered:
             facts["validate"] = repr(options.validate)
         self._facts = flat(facts)
+        self._earlier: Identity = previous.get("identity", {}) | previous.get("program", {})
+        self._program: Program | None = None
+        self._running: set[str] = set()
+        self._of_program: Identity = {}
+        if options.run is not False:  # rank 0 speaks for all, since the values that code reads may follow from the rank
+            frame = callers_frame()
+            self._of_program = on_rank0(lambda: self._read_program(loss, frame))
         self._identity: Identity | None = None
         self._losses: dict[str, list[str]] = {}
         self._used: set[str] = set()
         self._updates: dict[str, Any] = {}
         self._provenance: dict[str, Any] = {}
 
+    def _read_program(self, loss: Any, frame: FrameType | None) -> Identity:
+        self._program = Program(self._experiment.state, self._experiment.options, loss, frame, self._earlier)
+        return self._program.facts | ({} if loss is None else {"loss": code.summary(loss)})
+
     def identity(self) -> Identity:
         experiment = self._experiment
         if self._identity is None:
             schedules = experiment.schedules | {"schedule.steps": self.total if experiment.needs_total else None}
             self._identity = self._facts | of_state(experiment.state, experiment.optimizer_settings) | flat(schedules)
+            self._identity |= self._of_program
         return self._identity
 
     def same_batches(self, earlier: Identity) -> bool:
@@ -127,10 +145,15 @@ class Record:
     def refuse_changes(self, shared: dict[str, Any], has_best: bool) -> None:
         """Against run.json, so that a change which was once accepted need not be allowed again."""
         options = self._experiment.options
-        changes = differences(self._previous["identity"], self.identity())
+        changes = differences(self._earlier, self.identity())
+        same_limit = tuple(shared["limit"]) == (options.epochs or math.inf, options.steps or math.inf)
+        self._running = set(shared.get("record", {}).get("running", ()))
+        for key in self._excused(changes):
+            del changes[key]
+        handed_back = shared.get("ending") and (same_limit or shared["step"] >= (self.total or math.inf))
+        accepted = [] if handed_back or self._experiment.steered else ["score"]
         if shared["follows_progress"] and self._previous["total"] != self.total:
             changes["schedule.steps"] = (self._previous["total"], self.total)
-        same_limit = tuple(shared["limit"]) == (options.epochs or math.inf, options.steps or math.inf)
         if same_limit and any(key.startswith((*BATCHING, "accumulate")) for key in changes):
             changes.pop("schedule.steps", None)  # it only follows from them
         rules = self._previous["settings"]["best"]
@@ -141,28 +164,42 @@ class Record:
             limit, before = getattr(options, name), self._previous["settings"][name]
             if limit is not None and limit < done and as_json(limit) != before:
                 changes[name] = (before, limit)
-        refuse_unless_allowed(changes, options.allow)
+        refuse_unless_allowed(changes, [*options.allow, *accepted])
         for key, (was, now) in list(changes.items())[:MOST_NAMED]:
-            self._say(f"Continuing with a change: {key} was {was} and is now {now}.")
+            self._say(f"Continuing with a change: {described(key, was, now)}.")
         for rule in sorted(set(new) - set(old)):
             self._say(f"The best by {rule} counts from step {shared['step'] + 1}.")
         self._losses = self._previous["losses"]
 
+    def _excused(self, changes: dict[str, tuple[Any, Any]]) -> set[str]:
+        """The changes in the program that are none, or that only repeat one which is allowed by another name."""
+        allowed = {key: pair for key, pair in changes.items() if is_allowed(key, self._experiment.options.allow)}
+        pairs = [pair for pair in allowed.values() if not isinstance(pair[0], bool)]
+        excused = {key for key in changes.keys() - allowed.keys() if key.startswith(PROGRAM) and changes[key] in pairs}
+        program, running = self._program, self._running & changes.keys()
+        if running:
+            excused |= self._on_rank0(lambda: program and set(filter(program.may_drift, running)))
+        if "init" in changes and self._of_program.get(INIT, "") == self._earlier.get(INIT):  # it has only moved
+            excused.add("init")
+        return excused
+
     def use_loss(self, optimizer_name: str, loss: Any) -> None:
         """At each first use of a loss in a Loop. An optimizer's first in this process is checked."""
-        if self._experiment.loss is not None:
+        options = self._experiment.options
+        if self._experiment.loss is not None or options.run is False:
             return
-        name, new = optimizer_name, code.digest(loss)
+        name, new, program = optimizer_name, code.summary(loss), self._program
         known, first = self._losses.setdefault(name, []), name not in self._used
         self._used.add(name)
-        if new in known:
-            return
-        if first and known and code.comparable(known[-1], new):
-            if code.contradicts(known, loss):
-                refuse_unless_allowed({f"loss.{name}": (known[-1], new)}, self._experiment.options.allow)
-            self._say(f"Note: the loss of {name!r} has other code or arguments than the run has used so far.")
-        known.append(new)
-        self.write()
+        if (
+            first
+            and known
+            and self._on_rank0(lambda: program and code.is_own(loss) and program.contradicts(known, new))
+        ):
+            refuse_unless_allowed({f"loss.{name}": (known[-1], code.digest(loss))}, options.allow)
+        if new not in known:
+            known.append(new)
+            self.write()
 
     def write(self, updates: dict[str, Any] | None = None) -> None:
         """`updates` is how each optimizer's update is planned. None keeps the last."""
@@ -181,6 +218,9 @@ class Record:
             for name, optimizer in experiment.state.optimizers.items()
             if name in experiment.optimizer_settings
         }
+        # `treadle.table` makes columns of "identity", so the program's many facts and all source stand apart.
+        identity = self.identity()
+        brief = {key: code.first_lines(value) for key, value in identity.items() if not key.startswith(PROGRAM)}
         record = {
             "format": FORMAT,
             "settings": as_json(settings),
@@ -189,7 +229,8 @@ class Record:
             "total": self.total,
             "plan": plan | {"updates": self._updates},
             "identity_version": IDENTITY_VERSION,
-            "identity": self.identity(),
+            "identity": brief,
+            "program": {key: value for key, value in identity.items() if brief.get(key) != value},
             "losses": self._losses,
             "provenance": self._provenance,
         }
@@ -197,11 +238,10 @@ class Record:
 
     def state_dict(self) -> dict[str, Any]:
         """Called at each save."""
-        return {}
+        self._running |= self._program.running() if self._program else set()
+        return {"running": sorted(self._running)}
 
     def close(self) -> None:
         """Called at every exit of a run that began, while the folder is still held."""
-
-
-def name_of_init(init: Any) -> str:
-    return "a state dict" if isinstance(init, Mapping) else str(getattr(init, "path", init))
+        if self._program:
+            self._program.close()

@@ -1,0 +1,115 @@
+"""The user's program as a run's facts: its modules, its code and the values that the code reads."""
+
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from treadle.data.functions import loaded, nested
+from treadle.engine.checkpoint import code
+from treadle.engine.checkpoint.init import contents_of
+from treadle.engine.checkpoint.loop_body import LoopBody
+from treadle.engine.checkpoint.reach import Reach
+from treadle.engine.checkpoint.source import bytecode_hash, code_of, short_hash
+from treadle.engine.options import Options
+from treadle.engine.state import State
+
+LOOP, INIT = "loss.loop", "init.contents"
+
+Move = tuple[str, str, str]
+"""A key, its value at a run's first start, and the value that the run left."""
+_moves: set[Move] = set()
+_moves_in: WeakKeyDictionary[nn.Module, set[Move]] = WeakKeyDictionary()
+"""The modules that this process has trained. A notebook brings them again, with what the run did to them."""
+
+
+class Program:
+    def __init__(
+        self, state: State, options: Options, loss: Any, frame: FrameType | None, earlier: dict[str, Any]
+    ) -> None:
+        """`frame` is that of the caller. `earlier` holds the facts in run.json."""
+        self._state, self._options, self._loss, self._frame, self._earlier = state, options, loss, frame, earlier
+        self._body = LoopBody(frame) if frame else None
+        self._init = None if options.init is None else contents_of(options.init, earlier.get(INIT))
+        self._reach, self.facts = self._read(self._init)
+        self._written = set(filter(self._reach.is_written, self.facts)) if self._reach.written else set()
+        self._on_entry = dict(self.facts)
+        known = [_moves_in[module] for module in state.modules.values() if module in _moves_in]
+        self.same_objects = bool(known)
+        moves = _moves.union(*known)
+        for key in self.facts.keys() & earlier.keys():
+            was, now = earlier[key], self.facts[key]
+            drifts = self.same_objects and key in self._written and key in self._reach.module_attributes
+            if was != now and (drifts or (key, repr(was), repr(now)) in moves):
+                self.facts[key] = was
+
+    def _read(self, init: str | None) -> tuple[Reach, dict[str, Any]]:
+        state, options = self._state, self._options
+        # The state's tensors are put back, whatever they hold now.
+        saved = [value for value in getattr(state, "values", {}).values() if hasattr(value, "shape")]
+        reach = Reach(skip=saved)
+        if self._body:
+            reach.replaced, reach.unset = self._body.helpers, self._body.assigned
+        for name, module in state.modules.items():
+            reach.add("model" if name == "model" else f"model.{name}", module)
+        if self._loss is not None:
+            reach.add("loss", self._loss)
+        if self._body and self._body.code:
+            reach.add_code(LOOP, self._body.code, self._variables())
+        reach.add("collate", getattr(options, "collate", None))
+        reach.facts.setdefault("collate.code", "None")
+        facts = dict(reach.facts)
+        if options.valid is not None:
+            reach.add("score", options.score)
+            only_scored = {key: value for key, value in reach.facts.items() if key not in facts}
+            facts |= {f"score.{key.removeprefix('score.')}": value for key, value in only_scored.items()}
+        return reach, facts | ({INIT: init} if init else {})
+
+    def _variables(self) -> Mapping[str, Any]:
+        assert self._frame
+        return self._frame.f_globals | dict(self._frame.f_locals)
+
+    def running(self) -> set[str]:
+        """The counters and averages that the code keeps: it assigns to them, and they have changed."""
+        now = self._read(None)[1] if self._written else {}
+        return {key for key in self._written if now.get(key) != self._on_entry[key]}
+
+    def may_drift(self, key: str) -> bool:
+        """Whether any value is right for a running one. A float may be annealed from a start that matters."""
+        return self.same_objects or not isinstance(self.facts.get(key), float)
+
+    def close(self) -> None:
+        """Remember what the run did to the user's objects."""
+        init = self._options.init  # a state dict may share its tensors with the model
+        now = self._read(contents_of(init, None) if isinstance(init, Mapping) else self._init)[1]
+        moves = {(key, repr(was), repr(now[key])) for key, was in self.facts.items() if now.get(key, was) != was}
+        own = {move for move in moves if move[0] in self._reach.module_attributes}
+        for module in self._state.modules.values():
+            _moves_in.setdefault(module, set()).update(own)
+        _moves.update(moves - own)
+        self._frame = None
+
+    def contradicts(self, known: Iterable[str], summary: str) -> bool:
+        """Whether a Loop's loss is an edit of one that the run has used, or has taken the place of them all.
+
+        This serves where the loop's source is not known, now or in the record. A loop may move on to another loss.
+        """
+        if self._frame is None or (LOOP in self.facts and LOOP in self._earlier):
+            return False
+        reach = Reach()
+        reach.add_code(LOOP, code_of(self._frame.f_code), self._variables())
+        named = [each.__code__ for each in reach.functions]
+        inner = [each for outer in named for each in nested(outer)]
+        used = {"<lambda>", *loaded(self._frame.f_code, "LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")}
+        hashes = {bytecode_hash(each) for each in inner + [c for c in nested(self._frame.f_code) if c.co_name in used]}
+        earlier, (own, whole, *methods) = (
+            [each.split()[2:] for each in known if code.PYTHON in each],
+            summary.split()[2:],
+        )
+        if code.has_edited_method([word for words in earlier for word in words], methods):
+            return True
+        if wholes := {words[1] for words in earlier if words[0] == own}:  # the same function, with other helpers?
+            return wholes.isdisjoint([whole, *(short_hash([own, helper]) for helper in hashes)])
+        return bool(earlier) and hashes.isdisjoint(words[0] for words in earlier)
