@@ -400,3 +400,41 @@ def test_facts_that_an_old_record_lacks_are_recorded_from_then_on():
     assert go(0.2, 2) == 2
     with pytest.raises(treadle.Changed, match=r"model.0.p was 0.2 and is now 0.1"):
         go(0.1, 3)
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, spread, root):
+        self.rows, self.spread, self.root = table(8), spread, root
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.rows[0][index] + self.spread * torch.randn(4) * bool(self.root), self.rows[1][index]
+
+
+def test_a_datasets_code_and_settings_are_compared():
+    def go(spread, root, **keywords):
+        subset = torch.utils.data.Subset(Noisy(spread, root), range(8))
+        return train("run", torch.utils.data.DataLoader(subset, 4, **keywords), steps=2)[2].step
+
+    assert go(0.1, "/data/here") == go(0.1, "/data/there") == 2
+    with pytest.raises(treadle.Changed, match=r"data.code.*spread was 0.1 and is now 0.2.*allow=\['data'\]"):
+        go(0.2, "/data/here")
+    with pytest.raises(treadle.Changed, match=r"data.code.* was 'default_collate' and is now 'lambda"):
+        go(0.1, "/data/here", collate_fn=lambda rows: torch.utils.data.default_collate(rows[::-1]))
+
+
+def test_an_optimizers_own_code_is_compared():
+    def make(sign):
+        class Own(torch.optim.SGD):
+            def step(self):
+                for parameter in self.param_groups[0]["params"]:
+                    parameter.data += sign * parameter.grad
+
+        return Own
+
+    train("run", make_optimizer=make(-0.1), steps=1)
+    assert train("run", make_optimizer=make(-0.1), steps=2)[2].step == 2
+    with pytest.raises(treadle.Changed, match=r"sign was -0.1 and is now -0.2"):
+        train("run", make_optimizer=make(-0.2), steps=2)

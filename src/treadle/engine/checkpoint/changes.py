@@ -20,8 +20,22 @@ from treadle.runs.redaction import masked
 Identity = dict[str, Any]
 NOT_COMPARED = ("foreach", "fused", "capturable", "differentiable", "initial_lr", "train_mode")
 MOST_NAMED = 8
-PROGRAM = ("model.", "loss.", "score.", "collate.", "init.")
-GROUPS = ("schedule", "data", "valid", "loss", "score", "collate", "init", "model", "frozen", "eval", "shapes")
+PROGRAM = ("model.", "loss.", "score.", "collate.", "init.", "optimizer.code.", "data.code.", "valid.code.")
+"""The facts that are found in the user's program."""
+GROUPS = (
+    "schedule",
+    "data",
+    "valid",
+    "loss",
+    "score",
+    "collate",
+    "init",
+    "model",
+    "frozen",
+    "eval",
+    "shapes",
+    "optimizer.code",
+)
 
 
 def as_json(value: Any, depth: int = 0) -> Any:
@@ -118,7 +132,7 @@ def refuse_unless_allowed(changes: Mapping[str, tuple[Any, Any]], allow: Iterabl
         return
     told = "; ".join(described(key, *changes[key]) for key in refused[:MOST_NAMED])
     more = f"; and {len(refused) - MOST_NAMED} more" if len(refused) > MOST_NAMED else ""
-    needed = list(dict.fromkeys(start if (start := key.split(".")[0]) in GROUPS else key for key in refused))
+    needed = list(dict.fromkeys(next((name for name in GROUPS if key.startswith(f"{name}.")), key) for key in refused))
     diffs = "".join(_diff(key, *changes[key]) for key in refused[:MOST_NAMED])
     raise Changed(
         f"this run cannot continue with changes that alter its training: {told}{more}. "

@@ -32,7 +32,7 @@ def _checksum(weights: Mapping[str, Any]) -> str:
     for name, tensor in sorted(weights.items()):
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
             tensor = getattr(tensor, "to_local", tensor.detach)()
-            total.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+            total.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         total.update(name.removeprefix("_orig_mod.").encode())
     return f"weights with checksum {total.hexdigest()}"
 

@@ -13,6 +13,7 @@ from treadle.engine.checkpoint.source import (
     called,
     compiled,
     definition_of,
+    is_in_place,
     is_library,
     nodes_at,
     pruned,
@@ -70,7 +71,7 @@ class LoopBody:
             return training(statement) or (statement if needed and isinstance(statement, ast.Continue) else None)
 
         def training(statement: Any) -> Any:
-            calls = [node for node in ast.walk(statement) if self._trains(node, variables)]
+            calls: list[Any] = [node for node in ast.walk(statement) if self._trains(node, variables)]
             if not calls or isinstance(statement, DEFINITIONS):
                 return calls and stripped(statement)
             calls = [self._with_used_arguments(call, variables) for call in calls]
@@ -91,7 +92,7 @@ class LoopBody:
         if helper := _function_at(node.func, variables):
             return self._helper(*helper) is not None
         is_update = name in ("update", "gradients") and len(node.args) + len(node.keywords) > 1
-        return is_update or name in ("backward", "step") or (name.endswith("_") and not name.endswith("__"))
+        return is_update or name in ("backward", "step") or is_in_place(name)
 
     def _helper(self, function: FunctionType, owner: Any) -> Code | None:
         if function not in self.helpers:
@@ -171,7 +172,7 @@ def _function_at(node: Any, variables: dict[str, Any]) -> tuple[FunctionType, An
     """The user's function that an expression names, and the object that it is a method of."""
     value, owner = _value_at(node, variables), None
     if isinstance(value, MethodType):
-        value, owner = value.__func__, value.__self__
+        owner, value = value.__self__, value.__func__
     elif isinstance(node, ast.Attribute):
         holder = _value_at(node.value, variables)
         owner = holder if value is inspect.getattr_static(type(holder), node.attr, None) else None

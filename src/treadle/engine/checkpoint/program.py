@@ -1,6 +1,6 @@
 """The user's program as a run's facts: its modules, its code and the values that the code reads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ from treadle.engine.checkpoint import code
 from treadle.engine.checkpoint.init import contents_of
 from treadle.engine.checkpoint.loop_body import LoopBody
 from treadle.engine.checkpoint.reach import Reach
-from treadle.engine.checkpoint.source import bytecode_hash, code_of, short_hash
+from treadle.engine.checkpoint.source import bytecode_hash, code_of, is_library, short_hash
 from treadle.engine.options import Options
 from treadle.engine.state import State
 
@@ -25,12 +25,33 @@ _moves_in: WeakKeyDictionary[nn.Module, set[Move]] = WeakKeyDictionary()
 """The modules that this process has trained. A notebook brings them again, with what the run did to them."""
 
 
+def _datasets(sources: Iterable[Any]) -> Iterator[Any]:
+    """The map-style datasets inside sources and subsets, and the loaders' collate functions."""
+    for source in sources:
+        parts = getattr(source, "__dict__", {})
+        if collate := getattr(parts.get("loader"), "collate_fn", None):
+            yield collate
+        inner = [*parts.get("sources", ()), *parts.get("datasets", ()), *[parts.get("dataset")] * ("dataset" in parts)]
+        if is_library(type(source).__module__):
+            yield from _datasets(inner[:8])
+            yield from (parts[name] for name in ("transform", "target_transform") if parts.get(name))
+        elif hasattr(source, "__getitem__"):
+            yield source
+
+
 class Program:
     def __init__(
-        self, state: State, options: Options, loss: Any, frame: FrameType | None, earlier: dict[str, Any]
+        self,
+        state: State,
+        options: Options,
+        loss: Any,
+        frame: FrameType | None,
+        earlier: dict[str, Any],
+        sources: dict[str, list[Any]],
     ) -> None:
         """`frame` is that of the caller. `earlier` holds the facts in run.json."""
         self._state, self._options, self._loss, self._frame, self._earlier = state, options, loss, frame, earlier
+        self._sources = sources
         self._body = LoopBody(frame) if frame else None
         self._init = None if options.init is None else contents_of(options.init, earlier.get(INIT))
         self._reach, self.facts = self._read(self._init)
@@ -60,11 +81,25 @@ class Program:
             reach.add_code(LOOP, self._body.code, self._variables())
         reach.add("collate", getattr(options, "collate", None))
         reach.facts.setdefault("collate.code", "None")
-        facts = dict(reach.facts)
+        facts, known = dict(reach.facts), set(reach.facts)
+
+        def add(prefix: str, path: str, *values: Any) -> None:
+            """All that is first reached from here is named after it."""
+            for value in values:
+                reach.add(path, value)
+            new = [key for key in reach.facts if key not in known]
+            known.update(new)
+            facts.update({f"{prefix}.{key.removeprefix(f'{path}.')}": reach.facts[key] for key in new})
+
+        for index, optimizer in enumerate(state.optimizers.values()):
+            if not is_library(type(optimizer).__module__):
+                add("optimizer.code", f"optimizer{index}", optimizer, type(optimizer).step)
         if options.valid is not None:
-            reach.add("score", options.score)
-            only_scored = {key: value for key, value in reach.facts.items() if key not in facts}
-            facts |= {f"score.{key.removeprefix('score.')}": value for key, value in only_scored.items()}
+            add("score", "score", options.score)
+        reach.reads_data = False
+        for name, sources in self._sources.items():
+            for index, dataset in enumerate(_datasets(sources)):
+                add(f"{name}.code" + f".{index}" * bool(index), f"{name}{index}", dataset)
         return reach, facts | ({INIT: init} if init else {})
 
     def _variables(self) -> Mapping[str, Any]:

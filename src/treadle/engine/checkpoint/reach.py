@@ -4,7 +4,8 @@ import dataclasses
 import inspect
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,7 +22,7 @@ from treadle.runs.weights import unwrapped
 
 MOST_BRANCHES = 256
 MOST_FUNCTIONS = 2000
-IMPLICIT = ("forward", "__call__", "__getitem__", "__iter__", "backward", "setup_context", "train")
+IMPLICIT = ("forward", "__call__", "__getitem__", "__getitems__", "__iter__", "backward", "setup_context", "train")
 """These are called without being named."""
 IN_SHAPES = {"in_features", "out_features", "in_channels", "out_channels", "num_features"}
 """A lazy module has yet to choose them."""
@@ -50,6 +51,8 @@ class Reach:
         self.replaced: Mapping[FunctionType, Code | None] = {}
         self.unset: set[str] = set()
         """Variables that are passed over."""
+        self.reads_data = True
+        """Whether arrays, dicts and lists of values count. A dataset's are compared by its source."""
         self._skip = {id(each) for each in skip}
         self._seen: dict[int, Any] = {}
         self._names = set(IMPLICIT)
@@ -74,7 +77,8 @@ class Reach:
     def _finish(self) -> None:
         while self._queue or self._dicts:
             if self._queue:
-                self._visit(*self._queue.popleft())
+                with suppress(Exception):  # an object that raises when it is looked at must not end the run
+                    self._visit(*self._queue.popleft())
                 continue
             path, items = self._dicts.pop()
             if self._names.isdisjoint(items):  # so its keys are computed
@@ -85,7 +89,7 @@ class Reach:
             self.facts.pop(key, None)
 
     def _set(self, key: str, value: Any) -> None:
-        if not isinstance(value, int | float | str):
+        if isinstance(value, list | set | None):
             self._holders.add(key)
         if (form := compared_form(value, key.rpartition(".")[2])) is not None:
             self.facts[key] = form
@@ -106,6 +110,9 @@ class Reach:
     def _visit(self, path: str, value: Any) -> None:
         key = path if "." in path else f"{path}.code"
         if id(value) in self._skip or (not callable(value) and PLACEMENT.search(path.rpartition(".")[2])):
+            return
+        is_steps = isinstance(value, list) and value and callable(value[0])
+        if not self.reads_data and isinstance(value, Tensor | np.ndarray | dict | list | set) and not is_steps:
             return
         if is_plain(value) or isinstance(value, Tensor | np.ndarray):
             self._set(key, value)
@@ -216,6 +223,8 @@ class Reach:
             self._take(path, dict(enumerate(value if len(value) <= MOST_BRANCHES else ())))
         elif isinstance(value, dict) or (isinstance(value, Mapping) and kind.__name__.endswith(("Config", "proxy"))):
             self._mapping(path, value)
+        elif isinstance(value, Sequence) and kind.__name__.endswith("Config"):  # OmegaConf's
+            self._queue.append((path, list(value)))
         elif not isinstance(value, Optimizer | LRScheduler) and not kind.__module__.startswith("treadle."):
             self._attributes(path, key, value)
         self._class(path, kind, constructed=False)

@@ -128,7 +128,9 @@ class Record:
         self._provenance: dict[str, Any] = {}
 
     def _read_program(self, loss: Any, frame: FrameType | None) -> Identity:
-        self._program = Program(self._experiment.state, self._experiment.options, loss, frame, self._earlier)
+        experiment = self._experiment
+        sources = {"data": [experiment.data], "valid": list(experiment.valid.values())}
+        self._program = Program(experiment.state, experiment.options, loss, frame, self._earlier, sources)
         return self._program.facts | ({} if loss is None else {"loss": code.summary(loss)})
 
     def identity(self) -> Identity:

@@ -21,7 +21,7 @@ NO_SOURCE = "# There is no source. The code uses"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 REPORTS = {"print", "pprint", "log", "say", "record", "debug", "info", "warn", "warning", "error", "write", "sleep"}
 EXITS = {"exit", "_exit", "kill", "killpg", "raise_signal"}
-APPENDS = {"append", "appendleft", "extend", "add", "update", "setdefault", "pop"}
+APPENDS = {"append", "appendleft", "extend", "update", "setdefault", "pop"}
 BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -68,10 +68,13 @@ def definition_of(running: CodeType) -> Any:
             return node
         if isinstance(node, ast.Lambda) and (running.co_name, node.lineno) == ("<lambda>", line):
             found.append(node)
-    # A line may hold several lambdas.
-    spans = [(row, column) for row, _, column, end in running.co_positions() if row and end]
-    start = max(spans, default=(line, 0))
-    return next((node for node in reversed(found) if (node.body.lineno, node.body.col_offset) <= start), None)
+    # A line may hold several lambdas, one inside another too.
+    starts = [(row, column) for row, _, column, end in running.co_positions() if row and end and column]
+    start = min(starts, default=(line, 0))
+    bodies = [(node, node.body) for node in reversed(found)]
+    return next(
+        (node for node, b in bodies if (b.lineno, b.col_offset) <= start < (b.end_lineno, b.end_col_offset)), None
+    )
 
 
 def nodes_at(file: str, line: int) -> Iterator[Any]:
@@ -100,6 +103,10 @@ def _parsed(text: str) -> ast.AST:
 def called(node: Any) -> str | None:
     """The last name in a call, such as "log" for `step.log(...)`."""
     return getattr(node.func, "attr", getattr(node.func, "id", "")) if isinstance(node, ast.Call) else None
+
+
+def is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
 
 
 def pruned(statements: list[Any], keep: Callable[[Any], Any]) -> list[Any]:
@@ -180,7 +187,9 @@ def _read(code: CodeType, text: str | None, running: CodeType) -> Code:
 
     variables = [*operands("LOAD_GLOBAL", "LOAD_NAME"), *code.co_freevars]
     names = operands("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "LOAD_CONST")
-    written = [*operands("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"), *_filled(instructions)]
+    names += [name for name in running.co_names if name.startswith("_") and "__" in name[1:-2]]  # private ones
+    written = [*operands("STORE_GLOBAL", "STORE_ATTR"), *_filled(instructions)]
+    written += set(operands("STORE_DEREF")) & set(code.co_freevars)
     if text is None:
         used = dict.fromkeys(
             str(each) for each in variables + names if not isinstance(each, CodeType | frozenset | None)
@@ -197,17 +206,17 @@ def _read(code: CodeType, text: str | None, running: CodeType) -> Code:
 
 
 def _filled(instructions: list[dis.Instruction]) -> Iterator[str]:
-    """The containers in `a[key] = ...` and `a.append(...)`."""
+    """The containers in `a[key] = ...`, `a.append(...)` and `a.mul_(...)`."""
     for index, each in enumerate(instructions):
-        is_append = each.opname in ("LOAD_METHOD", "LOAD_ATTR") and each.argval in APPENDS
-        if (is_append or each.opname == "STORE_SUBSCR") and (whole := each.positions):
+        name = each.argval if each.opname in ("LOAD_METHOD", "LOAD_ATTR") else ""
+        if (name in APPENDS or is_in_place(name) or each.opname == "STORE_SUBSCR") and (whole := each.positions):
             inside = [
                 part
                 for part in instructions[max(0, index - 64) : index]
                 if part.positions and (part.positions.lineno, part.positions.col_offset) == whole[::2]
             ]
             loads = [part for part in inside if part.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")]
-            yield from (part.argval for part in loads[-1:])
+            yield from [part.argval for part in loads if part.argval != "data"][-1:]
 
 
 @lru_cache(1024)
