@@ -88,14 +88,14 @@ def test_trainer_and_two_validators_each_killed_once(start):
         return near, start("far.log", follow, name="far", target=10_000, loss=stuck_at_six, linger=2)
 
     near, far = validators()
-    until(lambda: len(holds.ledgers(Path("run"))) == 2)
+    until(lambda: len(holds.validator_folders(Path("run"))) == 2)
     first = trainer()
     until(
         lambda: Path("9.reached").exists() and Path("six.reached").exists() and "step 8" in Path("near.log").read_text()
     )
     for process in (first, near, far):
         kill(process)
-    assert {ledger.summary()["status"] for ledger in holds.ledgers(Path("run")).values()} == {"died"}
+    assert {validator.summary()["status"] for validator in holds.validator_folders(Path("run")).values()} == {"died"}
     Path("9.go").touch()
     Path("six.go").touch()
     second = trainer()
@@ -292,7 +292,7 @@ def test_the_command_follows_a_recipe_from_before_its_start(start):
     flags = "--data digits --steps 6 --validate 2 --keep 1 --precision fp32 --quiet"
     assert main(["classify", "--run", "run", *flags.split()]) == 0
     validator.join(30)
-    scored = holds.ledgers(Path("run"))["valid"].scores()
+    scored = holds.validator_folders(Path("run"))["valid"].scores()
     rows = {row["step"]: row for row in treadle.open("run").history}
     assert list(scored) == [2, 4, 6]
     for step, record in scored.items():

@@ -85,5 +85,5 @@ def validate(settings: Validating) -> None:
         if settings.batch_size is not None:
             keywords["batch_size"] = settings.batch_size
         validator.follow(**keywords | {"device": settings.device})
-        if hasattr(recipe, "write_predictions") and (best := validator.ledger.summary()["best"]):
-            recipe.write_predictions(validator.ledger.path, run, best["step"], keywords["data"], settings.device)
+        if hasattr(recipe, "write_predictions") and (best := validator.output.summary()["best"]):
+            recipe.write_predictions(validator.output.path, run, best["step"], keywords["data"], settings.device)

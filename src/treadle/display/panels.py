@@ -14,7 +14,7 @@ from treadle.display.curves import Column, Curve, Logged
 from treadle.display.pictures import data_address, encode, logged_picture
 from treadle.errors import UsageError
 from treadle.runs.files import read_json
-from treadle.runs.holds import ledgers
+from treadle.runs.holds import validator_folders
 from treadle.runs.run import Run
 
 Panel = dict[str, Any]
@@ -31,8 +31,8 @@ def logged_by(run: Run) -> Logged:
     """The run's history, and its validators' scores as validator/NAME/METRIC."""
     scored = (
         {"step": step} | _under(name, record)
-        for name, ledger in ledgers(run.path).items()
-        for step, record in ledger.scores().items()
+        for name, validator in validator_folders(run.path).items()
+        for step, record in validator.scores().items()
     )
     return curves.read(chain(run.rows(), scored))
 
@@ -174,8 +174,8 @@ def checkpoints(run: Run) -> Panel:
 def bests(run: Run) -> dict[str, dict[str, Any]]:
     """The step and value of each best score, the validators' among them."""
     found = {name.partition(":")[2]: best for name, best in run.best.items() if best}
-    for name, ledger in ledgers(run.path).items():
-        if best := ledger.summary().get("best"):
+    for name, validator in validator_folders(run.path).items():
+        if best := validator.summary().get("best"):
             found[f"validator/{name}/{best['metric']}"] = best
     return found
 
@@ -183,8 +183,8 @@ def bests(run: Run) -> dict[str, dict[str, Any]]:
 def scalars(run: Run) -> dict[str, Any]:
     """The latest value of each number, the validators' among them."""
     latest = dict(run.metrics)
-    for name, ledger in ledgers(run.path).items():
-        latest |= _under(name, ledger.summary())
+    for name, validator in validator_folders(run.path).items():
+        latest |= _under(name, validator.summary())
     return {name: value for name, value in latest.items() if isinstance(value, int | float | None)}
 
 

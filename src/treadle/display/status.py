@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from treadle.catalog.find import find_runs
 from treadle.display.words import duration, printable, shown
 from treadle.errors import UsageError
-from treadle.runs.holds import ledgers
+from treadle.runs.holds import validator_folders
 from treadle.runs.run import open as open_run
 
 Entry = dict[str, Any]
@@ -38,7 +38,7 @@ def _entry(path: Path, name: str) -> Entry:
         entry |= {"status": "unreadable", "error": str(error)}
     except (TypeError, KeyError, AttributeError):
         entry |= {"status": "unreadable", "error": "its status.json was not written by Treadle"}
-    summaries = {name: ledger.summary() for name, ledger in ledgers(path).items()}
+    summaries = {name: validator.summary() for name, validator in validator_folders(path).items()}
     entry["validators"] = {name: {f: own.get(f) for f in VALIDATOR_FIELDS} for name, own in summaries.items()}
     return entry
 

@@ -47,19 +47,19 @@ class Validator:
 
     def __init__(self, folder: Path, rules: Rules) -> None:
         self.folder, self.rules = local_path(folder).absolute(), rules
-        self.ledger = holds.Ledger(self.folder / holds.FOLDER / rules.name)
-        self._lock = Lock(self.ledger.lock)
+        self.output = holds.ValidatorFolder(self.folder / holds.FOLDER / rules.name)
+        self._lock = Lock(self.output.lock)
         self._damaged: set[int] = set()
         self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
         if self.folder.exists():
             existing_record(self.folder)  # refuses a folder that holds something else
-        self.ledger.path.mkdir(parents=True, exist_ok=True)
+        self.output.path.mkdir(parents=True, exist_ok=True)
         if not self._lock.acquire():
             raise UsageError(f"a validator named {self.rules.name!r} is already following {self.folder}")
-        self.scores = {step: record.get("metrics", {}) for step, record in self.ledger.scores().items()}
-        self._summary = self.ledger.summary()
+        self.scores = {step: record.get("metrics", {}) for step, record in self.output.scores().items()}
+        self._summary = self.output.summary()
         self._publish(status="running", error=None, hold=self.rules.hold)
         unhandled = [number for number in stop_signals() if signal.getsignal(number) == signal.SIG_DFL]
         self._handlers.enter_context(on_stop(unhandled, lambda number: sys.exit(128 + number)))
@@ -70,9 +70,9 @@ class Validator:
             began = self.scores or "subject" in self._summary
             if isinstance(error, UsageError) and not began:
                 self._lock.release()  # Windows cannot delete an open file
-                shutil.rmtree(self.ledger.path)
+                shutil.rmtree(self.output.path)
                 with suppress(OSError):  # other validators may be there
-                    self.ledger.path.parent.rmdir()
+                    self.output.path.parent.rmdir()
             elif isinstance(error, Exception):
                 self._publish(status="failed", error=redacted(f"{kind.__name__}: {error}"))
             else:
@@ -96,7 +96,7 @@ class Validator:
         run = self.wait_for_run()
         for step in self._unscored(run):
             try:
-                self.scores = self.scores | {step: scorer.score(run, step, self.ledger.lock.touch)}
+                self.scores = self.scores | {step: scorer.score(run, step, self.output.lock.touch)}
             except Damaged as error:
                 # It stays unscored, as a resumed trainer may write it again.
                 if step not in self._damaged and step in run.checkpoints:
@@ -113,7 +113,7 @@ class Validator:
         before = self._summary.get("subject", subject) if self.scores else subject
         if key := next((key for key in subject if before.get(key) != subject[key]), None):
             raise UsageError(
-                f"the scores in {self.ledger.path} are for {key} {before.get(key)}, and now it is {subject[key]}: "
+                f"the scores in {self.output.path} are for {key} {before.get(key)}, and now it is {subject[key]}: "
                 "give this validator another name, or delete that folder"
             )
         # Only a fresh score makes a request, and one made under other rules lapses.
@@ -135,9 +135,9 @@ class Validator:
 
     def _save_score(self, step: int, summary: dict[str, Any]) -> None:
         metrics, asked = self.scores[step], self._summary["request"]
-        # The summary goes first: once the score is filed, only being named the best keeps a checkpoint.
+        # The summary goes first: once the score is written, only being named the best keeps a checkpoint.
         self._publish(**summary, limit=holds.limit(self.folder))
-        write_json(self.ledger.score_file(step), {"step": step, "metrics": metrics})
+        write_json(self.output.score_file(step), {"step": step, "metrics": metrics})
         numbers = [f"{name} {shown(value)}" for name, value in metrics.items() if not isinstance(value, list)]
         self._say("  ".join([f"step {step:,}", *numbers]))
         if summary["request"] and not asked:
@@ -145,11 +145,11 @@ class Validator:
 
     def _publish(self, **changes: Any) -> None:
         self._summary |= changes
-        self.ledger.lock.touch()
-        write_json(self.ledger.summary_file, self._summary)
+        self.output.lock.touch()
+        write_json(self.output.summary_file, self._summary)
 
     def _sleep(self) -> None:
-        self.ledger.lock.touch()
+        self.output.lock.touch()
         time.sleep(POLL)
 
     def _say(self, text: str) -> None:

@@ -1,4 +1,7 @@
-"""What separate validators ask of a trainer. They write under validation/NAME/, and everyone else only reads."""
+"""What separate validators ask of a trainer: checkpoints to keep, and early stopping.
+
+Each writes under validation/NAME/, and everyone else only reads.
+"""
 
 import time
 from dataclasses import dataclass
@@ -15,14 +18,14 @@ MOST_HELD = 100
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ValidatorFolder:
     """One validator's folder: a file for each scored checkpoint, a summary of them, and a lock."""
 
     path: Path
 
     @property
     def lock(self) -> Path:
-        """Held while the validator runs. Its modification time is the validator's last sign of life."""
+        """Held while the validator runs. Its modification time is the validator's heartbeat."""
         return self.path / "lock"
 
     @property
@@ -49,36 +52,36 @@ class Ledger:
         return summary
 
     def held(self, steps: list[int]) -> set[int]:
-        # Listing before reading the summary is safe: a validator names a new best before it files the score.
+        # Listing before reading the summary is safe: a validator records a new best before it writes the score.
         waiting = sorted(set(steps).difference(self.scored()))
         summary = self.summary()
         if summary.get("status") != "running":
-            waiting = waiting[-MOST_HELD:] if self._silent_minutes() < summary.get("hold", 0) else []
+            waiting = waiting[-MOST_HELD:] if self._minutes_since_heartbeat() < summary.get("hold", 0) else []
         best = summary.get("best")
         return {*waiting, best["step"]} if best else set(waiting)
 
-    def _silent_minutes(self) -> float:
+    def _minutes_since_heartbeat(self) -> float:
         try:
             return (time.time() - self.lock.stat().st_mtime) / 60
         except FileNotFoundError:
             return float("inf")
 
 
-def ledgers(folder: Path | None) -> dict[str, Ledger]:
+def validator_folders(folder: Path | None) -> dict[str, ValidatorFolder]:
     """A run's validators, by the name of their data set."""
     files = sorted((folder / FOLDER).glob("*/status.json")) if folder else []
-    return {file.parent.name: Ledger(file.parent) for file in files}
+    return {file.parent.name: ValidatorFolder(file.parent) for file in files}
 
 
 def held_steps(folder: Path, steps: list[int]) -> set[int]:
     """Those of a run's checkpoints that a validator has yet to score, or scored best."""
-    return {step for ledger in ledgers(folder).values() for step in ledger.held(steps)}.intersection(steps)
+    return {step for each in validator_folders(folder).values() for step in each.held(steps)} & set(steps)
 
 
 def finish_request(folder: Path) -> str | None:
     """Why a validator asks the trainer to finish, if one does. Changing the run's limit voids the request."""
-    for ledger in ledgers(folder).values():
-        summary = ledger.summary()
+    for validator in validator_folders(folder).values():
+        summary = validator.summary()
         if summary.get("request") and summary.get("limit") == limit(folder):
             return str(summary["request"])
     return None
