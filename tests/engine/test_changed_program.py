@@ -438,3 +438,28 @@ def test_an_optimizers_own_code_is_compared():
     assert train("run", make_optimizer=make(-0.1), steps=2)[2].step == 2
     with pytest.raises(treadle.Changed, match=r"sign was -0.1 and is now -0.2"):
         train("run", make_optimizer=make(-0.2), steps=2)
+
+
+def test_tensors_that_a_resume_puts_back_may_begin_at_random():
+    def go(seed, steps):
+        model, generator = nn.Linear(4, 3), torch.Generator().manual_seed(seed)
+        model.register_buffer("shift", shift := torch.randn(3, generator=generator))
+        state = {"bank": {"scale": torch.randn(3, generator=generator)}}
+
+        def own(model, batch):
+            return ((model(batch[0]) + shift) * state["bank"]["scale"]).mean()
+
+        return train("run", model=model, loss=own, state=state, steps=steps)[2].step
+
+    assert (go(0, 1), go(1, 2)) == (1, 2)
+
+
+def test_a_dataset_may_come_with_the_epoch_of_another_run():
+    class Told(Noisy):
+        def __getitem__(self, index):
+            return super().__getitem__((index + self.epoch) % 8)
+
+    for steps, epoch in ((1, 7), (2, 0)):
+        dataset = Told(0.1, "/data")
+        dataset.epoch = epoch
+        assert train("run", dataset, steps=steps)[2].step == steps

@@ -19,8 +19,9 @@ MOST_ITEMS = 100_000
 MOST_ELEMENTS = 2**20
 LONGEST_TEXT = 500
 PLACEMENT = re.compile(
-    r"(^|_)(devices?|device_map|gpus?|cuda|rank|world_size|num_replicas|port|host|hostname|pid|verbose|quiet|workers"
-    r"|dir|directory|folder|filename|run|run_name|run_id|job_id|timestamp)$",
+    r"(^|_)(devices?|device_map|gpus?|cuda|world_size|num_replicas|port|host|hostname|pid|verbose|quiet|workers"
+    r"|dir|directory|folder|filename|run|run_name|run_id|job_id|timestamp)$"
+    r"|^_?((local|global|node|world|ddp)_)?rank$",
     re.IGNORECASE,
 )
 """By name. `path` and `file` are so only for text: `drop_path` is a rate."""

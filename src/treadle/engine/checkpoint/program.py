@@ -5,7 +5,9 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from treadle.data.functions import loaded, nested
 from treadle.engine.checkpoint import code
@@ -23,6 +25,15 @@ Move = tuple[str, str, str]
 _moves: set[Move] = set()
 _moves_in: WeakKeyDictionary[nn.Module, set[Move]] = WeakKeyDictionary()
 """The modules that this process has trained. A notebook brings them again, with what the run did to them."""
+
+
+def _arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, Tensor | np.ndarray):
+        yield value
+    elif depth < 4 and not isinstance(value, nn.Module | Optimizer):
+        parts = getattr(value, "__dict__", value) if not isinstance(value, dict) else value
+        for part in parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list | tuple) else ():
+            yield from _arrays_in(part, depth + 1)
 
 
 def _datasets(sources: Iterable[Any]) -> Iterator[Any]:
@@ -68,9 +79,8 @@ class Program:
 
     def _read(self, init: str | None) -> tuple[Reach, dict[str, Any]]:
         state, options = self._state, self._options
-        # The state's tensors are put back, whatever they hold now.
-        saved = [value for value in getattr(state, "values", {}).values() if hasattr(value, "shape")]
-        reach = Reach(skip=saved)
+        buffers = [buffer for module in state.modules.values() for buffer in module.buffers()]
+        reach = Reach(skip=[*buffers, *_arrays_in(state.values)])  # they are put back, whatever they hold now
         if self._body:
             reach.replaced, reach.unset = self._body.helpers, self._body.assigned
         for name, module in state.modules.items():
@@ -100,6 +110,8 @@ class Program:
         for name, sources in self._sources.items():
             for index, dataset in enumerate(_datasets(sources)):
                 add(f"{name}.code" + f".{index}" * bool(index), f"{name}{index}", dataset)
+        for key in [key for key in facts if key.startswith(("data.", "valid.")) and key.endswith("epoch")]:
+            del facts[key]  # `set_epoch` is called before it is read
         return reach, facts | ({INIT: init} if init else {})
 
     def _variables(self) -> Mapping[str, Any]:
