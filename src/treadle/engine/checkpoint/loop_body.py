@@ -27,7 +27,7 @@ GROUP_SETTINGS = ("lr", "momentum", "betas", "weight_decay")
 def callers_frame() -> FrameType | None:
     """The frame that entered the Loop, unless that is a library's."""
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("treadle.engine"):
+    while frame and frame.f_globals.get("__name__", "").startswith(("treadle.engine", "contextlib")):
         frame = frame.f_back
     return frame if frame and not is_library(frame.f_globals.get("__name__")) else None
 
