@@ -106,7 +106,7 @@ def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
 
 def _with_local_paths(settings: Any) -> Any:
     """Refuses a URL in any setting that names a file or folder."""
-    for name in options(type(settings)):
+    for name in options(settings.__class__):
         value = attrgetter(name)(settings)
         for each in value if isinstance(value, list) else [value]:
             if isinstance(each, Path) or (each and name in getattr(settings, "PATHS", ())):

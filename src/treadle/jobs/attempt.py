@@ -49,9 +49,8 @@ class Attempt:
     def __init__(self, task: Task, lock: Lock, threads: int, gpu: str | None) -> None:
         self.job, self._lock, self._asked = task.job, lock, False
         self._receiver, self._sender = multiprocessing.Pipe(duplex=False)
-        self._process = multiprocessing.get_context("fork" if FORKS else "spawn").Process(
-            target=_child, args=(task, threads, gpu, self._receiver, os.getpid())
-        )
+        context = multiprocessing.get_context("fork") if FORKS else multiprocessing.get_context("spawn")
+        self._process = context.Process(target=_child, args=(task, threads, gpu, self._receiver, os.getpid()))
         self._process.start()
 
     @classmethod

@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 from treadle import UsageError
 from treadle.recipes.driving.sim.sample import sample_folder
@@ -203,7 +203,7 @@ class Driving(Training):
         """Typed values from a COiLTRAiNE config."""
         from treadle.recipes.driving.coiltraine import translate
 
-        return translate(tree, path, options(cls))
+        return translate(tree, path, options(cast(type, cls)))
 
 
 @dataclass(kw_only=True)
