@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from treadle.data.base import Reading, Source
+from treadle.data.base import Reading
 from treadle.data.batches import fingerprint
+from treadle.data.contents import Described, contents
 from treadle.data.rng import derive
 from treadle.errors import UsageError
 
@@ -26,7 +27,7 @@ class Segment(NamedTuple):
     """Whether the rows begin new examples, so that carried state must be reset."""
 
 
-class Segments(Source):
+class Segments(Described):
     """Batches in which each row continues the same row of the batch before, until `first` is set.
 
     `examples` is one example or a list of them. An example is an array with time as its first axis, or a tuple of
@@ -85,7 +86,7 @@ class Segments(Source):
             segment, targets = self._cut(mine, index)
             yield segment, targets if counted else 0
 
-    def describe(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, Any]:
         chosen = self.examples[:: -(-len(self.examples) // SAMPLED)]
         sample = [array[:: max(1, len(array) // SAMPLED)] for example in chosen for array in example]
         names = ("length", "overlap", "pad", "rotate", "limit", "batch_size")
@@ -93,6 +94,7 @@ class Segments(Source):
             "examples": len(self.examples),
             "elements": int(self._sizes.sum()),
             "sample": fingerprint(sample),
+            "contents": contents(self.examples if len(self.examples) > 1 else self.examples[0]),
         }
 
     def _plan(self, reading: Reading, epoch: int) -> tuple[np.ndarray, np.ndarray]:

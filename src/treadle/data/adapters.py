@@ -1,30 +1,82 @@
 """From whatever the user brings to a `Source`."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from treadle._torch.loader import iterates_as
 from treadle.data.arrays import Arrays, is_columns
 from treadle.data.base import Reading, Source
+from treadle.data.collate import Collate
 from treadle.data.datasets import Indexed
 from treadle.data.rng import derive
 from treadle.data.streams import Stream
 from treadle.errors import UsageError
 
 
-def as_source(data: Any, *, collate: Any = None, drop_last: bool = False) -> Source:
-    if collate or drop_last:
-        raise UsageError("collate and drop_last cannot be used with this data")
+def as_source(data: Any, *, collate: Collate | None = None, drop_last: bool = False) -> Source:
+    if collate is not None and not callable(collate):
+        raise UsageError(f"collate must be a function from a list of samples to a batch, not {collate!r}")
+    source = _source_of(data)
+    if collate is None and not drop_last:
+        return source
+    parts = _parts(source)
+    if collate and not any(map(_has_samples, parts)):
+        raise UsageError(f"collate is for a dataset, or a list or stream of samples. {_why_not(parts[0])}")
+    if not collate and not any(isinstance(part, Arrays) or _is_dataset(part) for part in parts):
+        raise UsageError(f"drop_last is for tensors, a dataset, or samples with collate. {_why_not(parts[0])}")
+    return _batched(source, collate, drop_last)
+
+
+def _parts(source: Source) -> list[Source]:
+    return [part for each in source.sources for part in _parts(each)] if isinstance(source, Zip) else [source]
+
+
+def _is_dataset(source: Source) -> bool:
+    return isinstance(source, Indexed) and source.loader is None
+
+
+def _has_samples(source: Source) -> bool:
+    return _is_dataset(source) or (isinstance(source, Stream) and not isinstance(source.batches, DataLoader))
+
+
+def _why_not(source: Source) -> str:
+    if isinstance(source, Arrays):
+        return "Tensors are sliced whole: put them in a TensorDataset"
+    if isinstance(source, Indexed | Stream) and not _has_samples(source):
+        return "A DataLoader forms its own batches: give it collate_fn or drop_last"
+    return "This data comes in batches already"
+
+
+def _batched(source: Source, collate: Collate | None, drop_last: bool) -> Source:
+    """The same data under these keywords. The parts of a Zip that form their own batches stay as they are."""
+    if isinstance(source, Zip):
+        zipped = copy.copy(source)
+        zipped.sources = [_batched(part, collate, drop_last) for part in source.sources]
+        return zipped
+    if isinstance(source, Arrays):
+        return Arrays(source.data, drop_last)
+    if isinstance(source, Indexed) and _is_dataset(source):
+        return Indexed(source.dataset, None, collate, drop_last)
+    if isinstance(source, Stream) and collate and _has_samples(source):
+        kind = partial(Indexed, loader=None) if isinstance(source.batches, list | tuple | range) else Stream
+        return kind(source.batches, collate=collate, drop_last=drop_last)
+    return source
+
+
+def _source_of(data: Any) -> Source:
     if isinstance(data, Source):
         return data
     if data is None:
         return Nothing()
     if isinstance(data, DataLoader):
-        # A subclass with an __iter__ of its own does something that reading its parts would leave out.
-        plain = type(data).__iter__ is DataLoader.__iter__ and not isinstance(data.dataset, IterableDataset)
+        # A subclass with an iteration of its own does something that reading its parts would leave out.
+        plain = iterates_as(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
         return Indexed(data.dataset, data) if plain else Stream(data)
     items = data.values() if isinstance(data, Mapping) else data if isinstance(data, list | tuple) else ()
     if items and all(isinstance(item, DataLoader | Dataset) for item in items):
@@ -79,8 +131,7 @@ class Zip(Source):
             source.read(replace(reading, seed=derive(reading.seed, "zip", index)), epoch, start)
             for index, source in enumerate(self.sources)
         ]
-        for items in zip(*readers, strict=False):
-            yield tuple(batch for batch, _ in items), items[0][1]
+        return ((tuple(batch for batch, _ in items), items[0][1]) for items in zip(*readers, strict=False))
 
     def end_epoch(self) -> None:
         for source in self.sources:

@@ -96,7 +96,7 @@ def fingerprint(batch: Any, digest: Any = None) -> str:
     digest = digest or blake2b(digest_size=6)
     for leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-            flat = torch.empty(leaf.numel(), dtype=leaf.dtype).copy_(leaf.detach().flatten())
+            flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().flatten())
             digest.update(f"{leaf.dtype}{list(leaf.shape)}".encode())
             digest.update(flat.view(torch.uint8).numpy().data)
         elif isinstance(leaf, torch.Tensor):
@@ -246,6 +246,9 @@ def needs_moving(batch: Any, device: torch.device) -> bool:
 def to_device(batch: Any, device: torch.device) -> Any:
     """A class with a `to` method moves itself, since it may keep some tensors on the CPU. The original stays put."""
 
+    if not needs_moving(batch, device):
+        return batch
+
     def move(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return _move_tensor(value, device)
@@ -256,7 +259,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         moved = value.to(device) if eager else value.to(device, non_blocking=True)
         return value if moved is None else moved
 
-    return _map(move, batch, _moves_itself) if needs_moving(batch, device) else batch
+    return _map(move, batch, _moves_itself)
 
 
 def _moves_itself(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Map-style datasets, bare or inside a DataLoader."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -9,34 +9,42 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
 
-from treadle._torch.loader import end_workers
-from treadle.data.arrays import Arrays, batch_size_of, epoch_order
-from treadle.data.base import Reading, Source
-from treadle.data.batches import count_samples, fingerprint
-from treadle.data.generators import generators_of
+from treadle._torch.loader import SAMPLER_SETTINGS, end_workers, set_worker_dataset
+from treadle.data.arrays import Arrays, batch_size_of, count_batches, epoch_order
+from treadle.data.base import Reading
+from treadle.data.batches import fingerprint
+from treadle.data.collate import Collate, collate_counted, describe_collate
+from treadle.data.contents import Described, contents
+from treadle.data.generators import generators_of, set_epoch
 from treadle.data.rng import derive, reseed, seed_generator
-from treadle.data.sampler_state import Memory
+from treadle.data.sampler_state import SamplerState
 from treadle.data.worker_transport import Parcel
 from treadle.errors import UsageError
-from treadle.trees import tensors_in
 
 SAMPLER_CHUNK = 256
 WORKER_SETTINGS = ("timeout", "prefetch_factor", "multiprocessing_context", "persistent_workers")
-DRAWING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-DRAWN_BY = ("indices", "weights", "num_samples", "_num_samples", "replacement")
-TRUE_TO_LENGTH = (*DRAWING, data.SequentialSampler, DistributedSampler, list, range)
-Order = tuple[tuple[int, ...], Any, int | None]  # a batch's position, its rows, and the samples that it counts for
+RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+TRUE_TO_LENGTH = (*RANDOM_SAMPLERS, data.SequentialSampler, DistributedSampler, list, range)
+Order = tuple[tuple[int, ...], Any, int | None]
+"""A batch's seed, epoch, index and rank; its rows; and the samples that it counts for."""
 
 
 class Fetcher(torch.utils.data.Dataset[Any]):
     """Loads one batch with the generators seeded from its position, so it is the same in any process."""
 
-    def __init__(self, dataset: Any, loader: DataLoader[Any] | None) -> None:
+    def __init__(self, dataset: Any, loader: DataLoader[Any] | None, collate: Collate | None) -> None:
         self.dataset = dataset
-        self.collate: Callable[[Any], Any] = default_collate if loader is None else loader.collate_fn
+        self.collate: Collate = (collate or default_collate) if loader is None else loader.collate_fn
+        self.epoch: int | None = None  # as the dataset was told it
         self.batched = loader is None or loader.batch_sampler is not None
         self.init = None if loader is None else loader.worker_init_fn
         self.generators = generators_of([dataset, self.collate])
+        self.refresh()
+
+    def set_epoch(self, seed: int, epoch: int) -> None:
+        self.epoch = epoch
+        self.seed("epoch", seed, epoch)
+        set_epoch([self.dataset, self.collate], epoch)
         self.refresh()
 
     def refresh(self) -> None:
@@ -52,6 +60,8 @@ class Fetcher(torch.utils.data.Dataset[Any]):
 
     def __getitem__(self, order: Order) -> tuple[Any, int | None]:
         position, rows, samples = order
+        if self.epoch not in (None, position[1]):  # in a persistent worker
+            self.set_epoch(*position[:2])
         if self.arrays and self.batched and self.collate is default_collate:
             return list(self.arrays.take(rows if self.rows is None else self.rows[rows])), samples
         self.seed("load", *position)
@@ -59,25 +69,14 @@ class Fetcher(torch.utils.data.Dataset[Any]):
             return self.collate(self.dataset[rows]), samples
         many = getattr(self.dataset, "__getitems__", None)
         items = many(rows) if many else [self.dataset[row] for row in rows]
-        if self.collate is default_collate or not samples:
-            return self.collate(items), samples
-        missing = sum(item is None for item in items) if isinstance(items, list) else 0
-        batch = self.collate(items)
-        return batch, _kept(batch, samples) or samples - missing
+        batch, kept, _ = collate_counted(self.collate, items, len(rows))
+        return batch, samples and kept
 
     def start_worker(self, worker: int) -> None:
-        # Code in a worker expects to find the user's dataset here.
-        object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self.dataset)
+        set_worker_dataset(self.dataset)  # code in a worker expects to find the user's there
         if self.init:
             self.init(worker)
         self.generators = generators_of([self.dataset, self.collate])  # a spawned worker has globals of its own
-
-
-def _kept(batch: Any, asked: int) -> int | None:
-    """The samples in a batch from which a collate function has plainly dropped some."""
-    found = count_samples(batch)
-    by_time = all(tensor.shape[1:2] == (asked,) for tensor in tensors_in(batch) if tensor.ndim)
-    return found if found and found < asked and not by_time else None
 
 
 class Orders:
@@ -89,9 +88,15 @@ class Orders:
         return self.current
 
 
-class Indexed(Source):
-    def __init__(self, dataset: Any, loader: DataLoader[Any] | None = None) -> None:
-        self.dataset, self.loader = dataset, loader
+class Indexed(Described):
+    def __init__(
+        self,
+        dataset: Any,
+        loader: DataLoader[Any] | None = None,
+        collate: Collate | None = None,
+        drop_last: bool = False,
+    ) -> None:
+        self.dataset, self.loader, self._collate, self._drop_last = dataset, loader, collate, drop_last
         self.sampler = None if loader is None else _sampler_of(loader)
         self.batch_size = None if loader is None else loader.batch_size
         # The length that a sampler of the user's own claims may be a guess.
@@ -99,15 +104,16 @@ class Indexed(Source):
         self.exact = loader is None or type(self._inner) in TRUE_TO_LENGTH
         if loader is None and not len(dataset):
             raise UsageError("the dataset has no samples")
-        self._fetcher = Fetcher(dataset, loader)
-        self._memory = Memory(self.sampler, skip=dataset)
+        self._fetcher = Fetcher(dataset, loader, collate)
+        self._sampler_state = SamplerState(self.sampler, skip=dataset)
+        self._sharded = False  # whether each rank's sampler gives rows of its own
         self._orders = Orders()
         self._pool: DataLoader[Any] | None = None
         self._loading: Any = None
 
     def count(self, reading: Reading) -> int | None:
         if self.sampler is None:
-            return -(-len(self.dataset) // batch_size_of(reading))
+            return count_batches(len(self.dataset), reading, self._drop_last)
         try:
             return len(self.sampler)
         except (TypeError, NotImplementedError):
@@ -115,23 +121,27 @@ class Indexed(Source):
             return None
 
     def read(self, reading: Reading, epoch: int, start: int) -> Iterator[tuple[Any, int | None]]:
-        self._fetcher.refresh()
-        self._memory.begin_epoch(reading, self._fetcher.generators.values())
+        self._sampler_state.begin_epoch(reading, self._fetcher.generators.values())
+        if reading.training:  # validation may share the training's dataset, so it must not set its epoch
+            self._fetcher.set_epoch(reading.seed, epoch)
+        else:
+            self._fetcher.refresh()
         orders = self._order(reading, epoch, start)
         workers = (self.loader.num_workers if self.loader is not None else 0) or reading.workers
         return self._in_workers(orders, workers, reading) if workers else map(self._fetcher.__getitem__, orders)
 
     def end_epoch(self) -> None:
-        self._memory.end_epoch()
+        self._sampler_state.end_epoch()
         if self._pool is not None and not self._pool.persistent_workers:
             self._end_workers()
 
     def _order(self, reading: Reading, epoch: int, start: int) -> Iterator[Order]:
         for index, rows in enumerate(self._rows(reading, epoch, start), start):
             position = (reading.seed, epoch, index, reading.rank)
-            if self._fetcher.batched:
-                yield position, *reading.share(rows if hasattr(rows, "__len__") else list(rows), self.batch_size)
-            elif reading.ranks == 1:
+            if self._fetcher.batched or isinstance(rows, list):
+                rows = rows if hasattr(rows, "__len__") else list(rows)
+                yield position, *((rows, len(rows)) if self._sharded else reading.share(rows, self.batch_size))
+            elif reading.ranks == 1 or self._sharded:
                 yield position, rows, None
             else:
                 raise UsageError("a DataLoader with batch_size=None cannot be split among ranks; give it a batch size")
@@ -139,24 +149,34 @@ class Indexed(Source):
     def _rows(self, reading: Reading, epoch: int, start: int) -> Iterator[Any]:
         if self.sampler is None:
             size, order = batch_size_of(reading), epoch_order(len(self.dataset), reading, epoch)
-            return (order[first : first + size].tolist() for first in range(start * size, len(order), size))
+            end = count_batches(len(order), reading, self._drop_last) * size
+            return (order[first : first + size].tolist() for first in range(start * size, end, size))
         return islice(self._replay(self.sampler, reading, epoch, resumed=bool(start)), start, None)
 
     def _replay(self, sampler: Any, reading: Reading, epoch: int, resumed: bool) -> Iterator[Any]:
         """The sampler's batches, drawn in seeded chunks so that no step's own draws can reach them."""
         self._fetcher.seed("sampler", reading.seed, epoch)
-        for part in (sampler, getattr(sampler, "sampler", None)):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)  # type: ignore[union-attr]
+        set_epoch(sampler, epoch, skip=self.dataset, deep=reading.training)
+        if hasattr(self.loader, "set_epoch"):
+            self.loader.set_epoch(epoch)  # type: ignore[union-attr]
         # Some samplers yield one list again and again.
         batches = (rows.copy() if isinstance(rows, list) else rows for rows in sampler)
         for number in count():
             self._fetcher.seed("sampler", reading.seed, epoch, number)
-            if not (chunk := list(islice(batches, SAMPLER_CHUNK))):
-                return
+            chunk = list(islice(batches, SAMPLER_CHUNK))
             if not number:
-                self._memory.compare_first(fingerprint(chunk[0]), resumed, reading)
+                self._sampler_state.compare_first(fingerprint(chunk[:1]), resumed, reading)
+                self._compare_ranks(chunk, reading)
+            if not chunk:
+                return
             yield from chunk
+
+    def _compare_ranks(self, chunk: list[Any], reading: Reading) -> None:
+        """To split batches that are split already would leave samples out."""
+        sharded = reading.ranks > 1 and len(set(reading.gather(fingerprint(chunk)))) > 1
+        if sharded and reading.training and not self._sharded:
+            reading.say("Note: the sampler gives each rank other rows, so each rank takes its own batches whole.")
+        self._sharded = sharded
 
     def _in_workers(self, orders: Iterator[Order], workers: int, reading: Reading) -> Iterator[Any]:
         if self._pool is None:
@@ -168,7 +188,7 @@ class Indexed(Source):
                 num_workers=workers,
                 collate_fn=Parcel,
                 worker_init_fn=self._fetcher.start_worker,
-                pin_memory=reading.device.type == "cuda",
+                pin_memory=reading.device.type not in ("cpu", "mps"),
                 generator=torch.Generator().manual_seed(reading.seed),
                 **{name: getattr(self.loader, name) for name in WORKER_SETTINGS if theirs},
             )
@@ -177,32 +197,37 @@ class Indexed(Source):
         while (loaded := next(self._loading, None)) is not None:  # iter() on it again would start it over
             yield loaded
 
-    def describe(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, Any]:
         facts: dict[str, Any] = {"length": len(self.dataset)} if hasattr(self.dataset, "__len__") else {}
         if self._fetcher.arrays:
-            facts["sample"] = self._fetcher.arrays.describe()["sample"]
+            facts["sample"] = self._fetcher.arrays.sample()
         if self._fetcher.rows is not None:
             facts["subset"] = fingerprint(self._fetcher.rows)
-        if self.loader is not None:
+        facts["contents"] = contents(self.dataset)
+        if self.loader is None:
+            facts |= {"collate": describe_collate(self._collate), "drop_last": self._drop_last or None}
+        else:
+            facts["contents"]["collate"] = describe_collate(self.loader.collate_fn)
             sampler = type(getattr(self.sampler, "sampler", self.sampler)).__name__
             size = getattr(self.sampler, "batch_size", None)
             facts |= {"batch_size": size, "drop_last": self.loader.drop_last, "sampler": sampler}
         # What a sampler of the user's own holds may differ by chance, as a seed or a time does. It is not refused.
-        for name, value in vars(self._inner).items() if type(self._inner) in DRAWING else ():
-            if name in DRAWN_BY:
+        for name, value in vars(self._inner).items() if type(self._inner) in RANDOM_SAMPLERS else ():
+            if name in SAMPLER_SETTINGS:
                 plain = repr(value) if type(value) in (bool, range) else None
-                facts[f"sampler.{name.lstrip('_')}"] = (self._memory.given.get(f"sampler.{name}") or [plain])[0]
-        return facts
+                facts[f"sampler.{name.lstrip('_')}"] = (self._sampler_state.given.get(f"sampler.{name}") or [plain])[0]
+        return {name: fact for name, fact in facts.items() if fact is not None}
 
     def state_dict(self) -> Any:
-        return self._memory.state_dict()
+        return self._sampler_state.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
-        self._memory.load_state_dict(state)
+        self._sampler_state.load_state_dict(state)
 
     def close(self) -> None:
         self._end_workers()
-        self._memory.close()
+        self._sampler_state.close()
+        super().close()
 
     def _end_workers(self) -> None:
         end_workers(self._loading)

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from time import monotonic
 from typing import Any
+
+import torch
 
 from treadle.data.adapters import Nothing, Zip
 from treadle.data.base import Reading, Source
-from treadle.data.batches import Batches, count_samples, needs_moving, to_device
+from treadle.data.batches import Batches, count_samples, to_device
 from treadle.errors import UsageError
 
 MOST_LEFT_COUNTED = 1000
@@ -23,7 +26,10 @@ class Feed:
         self.ended: bool | None = False
         """Whether the last batch ended its epoch. None until `ends_epoch` has looked."""
         self._looks_ahead = not (isinstance(source, Nothing) or (source.exact and self.count is not None))
-        self._moves: bool | None = None
+        self.waited = 0.0
+        """Seconds spent reading while the device had nothing to do."""
+        backend = torch.get_device_module(reading.device)
+        self._on_cpu, self._stream = reading.device.type == "cpu", getattr(backend, "current_stream", None)
         self._reader: Iterator[tuple[Any, int | None]] | None = None
         self._ahead: Any = None
         self._state_behind: Any = None  # the source's state before the batch that was read ahead
@@ -71,7 +77,7 @@ class Feed:
                 self._read_ahead()
             else:
                 self.count = self._count()  # a dataset may have grown
-        item = self._ahead if self._looks_ahead else next(self._reader, None)
+        item = self._ahead if self._looks_ahead else self._read()
         if item is None:
             hint = "; an iterator can be read only once, so pass what makes it" if self.source.caveat else ""
             raise UsageError(f"the data gave no batch {self.offset + 1} in epoch {self.epoch + 1}{hint}")
@@ -83,17 +89,21 @@ class Feed:
         elif self.ended is None and self.reading.ranks > 1:
             self.ends_epoch()  # all must look together
         batch, samples = item
-        if self._moves is None:
-            self._moves = needs_moving(batch, self.reading.device)
-        if self._moves:
-            batch = to_device(batch, self.reading.device)
-        return batch, count_samples(batch) if samples is None else samples
+        return to_device(batch, self.reading.device), count_samples(batch) if samples is None else samples
+
+    def _read(self) -> Any:
+        began = monotonic()
+        item = next(self._reader, None)  # type: ignore[arg-type]
+        # Asked before the batch is copied, which would make an idle device look busy.
+        if self._on_cpu or (self._stream and self._stream().query()):
+            self.waited += monotonic() - began
+        return item
 
     def _end_epoch(self) -> None:
         if self._planned not in (None, self.offset):
             self.reading.say(
                 f"Note: epoch {self.epoch + 1} had {self.offset} batches, not {self._planned}. "
-                f"Under a limit in epochs, schedules and progress still reckon with {self._planned}."
+                f"Under a limit in epochs, schedules and progress still assume {self._planned}."
             )
             self._planned = None
         self.source.end_epoch()
@@ -101,7 +111,7 @@ class Feed:
 
     def _read_ahead(self) -> None:
         assert self._reader is not None
-        self._ahead = next(self._reader, None)
+        self._ahead = self._read()
         if self.reading.ranks > 1 and not all(more := self.reading.gather(self._ahead is not None)):
             if any(more):
                 left = sum(1 for _ in islice(self._reader, MOST_LEFT_COUNTED)) + (self._ahead is not None)

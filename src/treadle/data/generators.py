@@ -1,39 +1,58 @@
-"""Finding the random generators that an object holds, or that its code names."""
+"""Finding what data holds, however deep: its random generators, and the parts that have `set_epoch`."""
 
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from treadle.data.functions import loaded, named
 from treadle.data.rng import GENERATORS
 
-MAX_DEPTH = 8
+MAX_DEPTH, MAX_OBJECT_DEPTH = 8, 24
 MAX_BRANCHES = 64
+SCALARS = (int, float, bool, str, bytes, type(None))
 LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "treadle"}
 
 
 def generators_of(owner: Any, skip: Any = None) -> dict[str, Any]:
-    """Each generator, by the shortest path to it."""
-    found, seen, queue = {}, {id(skip): skip}, deque([("", owner, 0)])
+    """Each generator that it holds or that its code names, by the shortest path to it."""
+    found = _search(owner, skip, _parts, MAX_DEPTH)
+    return {path: v for path, v in found if isinstance(v, GENERATORS) and not isinstance(v, random.SystemRandom)}
+
+
+def objects_in(owner: Any, skip: Any = None, depth: int = MAX_OBJECT_DEPTH) -> list[Any]:
+    """It and the objects that it holds, outermost first."""
+    found = _search(owner, skip, lambda value: () if isinstance(value, type | FunctionType) else _parts(value), depth)
+    return [value for _, value in found]
+
+
+def set_epoch(owner: Any, epoch: int, skip: Any = None, deep: bool = True) -> None:
+    """Innermost first, so that a wrapper which passes on an epoch of its own has the last word."""
+    for part in reversed(objects_in(owner, skip, MAX_OBJECT_DEPTH if deep else 1)):
+        if callable(getattr(type(part), "set_epoch", None)):
+            part.set_epoch(epoch)
+
+
+def _search(owner: Any, skip: Any, parts: Callable[[Any], Any], deepest: int) -> Iterator[tuple[str, Any]]:
+    seen, queue = {id(skip): skip}, deque([("", owner, 0)])
     while queue:
         path, value, depth = queue.popleft()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
-            found[path] = value
-        elif depth < MAX_DEPTH:
-            queue.extend((f"{path}.{name}", part, depth + 1) for name, part in _parts(value))
-    return found
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield path, value
+            if depth < deepest and not isinstance(value, GENERATORS):
+                queue.extend((f"{path}.{name}", p, depth + 1) for name, p in parts(value) if type(p) not in SCALARS)
 
 
 def branches(value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> Iterable[tuple[int, Any]]:
-    """A long container is taken to hold data, and nothing that moves."""
-    return enumerate(() if len(value) > MAX_BRANCHES else value.values() if isinstance(value, dict) else value)
+    """A long container is taken to hold samples, unless it begins with a dataset."""
+    items = value.values() if isinstance(value, dict) else value
+    return enumerate(items if len(value) <= MAX_BRANCHES or isinstance(next(iter(items)), Dataset) else ())
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -1,5 +1,6 @@
 """Seeds hashed from a position, so that no generator's state needs saving."""
 
+import pickle
 import random
 import struct
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -45,8 +47,21 @@ def _seeds(position: tuple[int | str, ...]) -> tuple[int, ...]:
 
 def seed_torch(seed: int) -> None:
     torch.default_generator.manual_seed(seed)  # a hundred times cheaper than torch.manual_seed
-    if torch.cuda.is_initialized():
-        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
+    if backend := _accelerator_in_use():
+        if hasattr(backend, "default_generators"):
+            backend.default_generators[backend.current_device()].manual_seed(seed)
+        else:
+            backend.manual_seed(seed)
+
+
+def _accelerator_in_use() -> Any:
+    """Its module, such as `torch.cuda`. Asking never starts it."""
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return None
+    backend = torch.get_device_module(device.type)
+    if hasattr(backend, "is_initialized"):
+        return backend if backend.is_initialized() else None
+    return backend if get_worker_info() is None and backend.is_available() else None
 
 
 class StepSeeds:
@@ -82,16 +97,26 @@ class StepSeeds:
 
 
 @contextmanager
-def fork_rng() -> Iterator[None]:
-    """Put the global generators back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+def fork_rng(*also: Any) -> Iterator[None]:
+    """Put the global generators back afterwards, and those given."""
+    python, numpy, backend = random.getstate(), np.random.get_state(), _accelerator_in_use()
+    own = [(generator, generator_state(generator)) for generator in (torch.default_generator, *also)]
+    device = backend.current_device() if hasattr(backend, "current_device") else 0
+    on_device = backend and backend.get_rng_state(device)
     try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
-            yield
+        yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        for generator, state in own:
+            set_generator_state(generator, state)
+        if backend:
+            backend.set_rng_state(on_device, device)
+
+
+def global_state() -> bytes:
+    """Differs once any global generator of the CPU has drawn."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 def generator_state(generator: Any) -> Any:

@@ -15,7 +15,7 @@ MOST_ITEMS = 50_000
 """A copy goes into every checkpoint. Arrays and lists of numbers are cheap there, and count apart."""
 MAX_DEPTH = 8
 PACKED_FROM = 1000
-GLANCED = 8
+PREVIEWED = 8
 
 
 class Packed(NamedTuple):
@@ -64,9 +64,9 @@ def _as_array(value: Any) -> Any:
     return value if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "biufU" else None
 
 
-def mark_of(copied: Any, in_order: bool) -> str:
+def hash_of(copied: Any, in_order: bool) -> str:
     """Stands for a copy. Unless `in_order`, the order of distinct indices or names does not count."""
-    value = copied.array if type(copied) is Packed else copied
+    value = copied.array if _is_packed(copied) else copied
     if isinstance(value, torch.Tensor):
         value = (value.double() if value.is_floating_point() else value).numpy(force=True)
     if (array := _as_array(value)) is not None:
@@ -74,9 +74,9 @@ def mark_of(copied: Any, in_order: bool) -> str:
         return fingerprint(ordered if (ordered[1:] != ordered[:-1]).all() else array)
     if not isinstance(value, dict | list | tuple):
         return repr(value)
-    marks = [mark_of(item, in_order) for item in (value.items() if isinstance(value, dict) else value)]
-    as_is = in_order or type(value) is tuple or len(set(marks)) < len(marks)
-    return fingerprint(repr(marks if as_is else sorted(marks)))
+    hashes = [hash_of(item, in_order) for item in (value.items() if isinstance(value, dict) else value)]
+    as_is = in_order or type(value) is tuple or len(set(hashes)) < len(hashes)
+    return fingerprint(repr(hashes if as_is else sorted(hashes)))
 
 
 def refilled(live: Any, copied: Any) -> Any:
@@ -90,7 +90,7 @@ def refilled(live: Any, copied: Any) -> Any:
         live.clear()
         live.update(items)
         return live
-    if type(copied) is Packed:
+    if _is_packed(copied):
         copied = copied.array.tolist()
     elif isinstance(copied, list | tuple):
         copied = type(copied)(refilled(None, item) for item in copied)
@@ -101,12 +101,16 @@ def refilled(live: Any, copied: Any) -> Any:
     return copied
 
 
-def glance(value: Any, depth: int = 0) -> Any:
+def preview(value: Any, depth: int = 0) -> Any:
     """Enough of what cannot be copied to see, within one process, that it has been shuffled or replaced."""
     if isinstance(value, dict | list | tuple) and depth < 2:
         items = value.values() if isinstance(value, dict) else value
-        return [glance(item, depth + 1) for item in islice(items, GLANCED)]
-    return fingerprint(value[:GLANCED]) if _is_array(value) and value.ndim and not depth else id(value)
+        return [preview(item, depth + 1) for item in islice(items, PREVIEWED)]
+    return fingerprint(value[:PREVIEWED]) if _is_array(value) and value.ndim and not depth else id(value)
+
+
+def _is_packed(value: Any) -> bool:
+    return getattr(value, "_fields", None) == Packed._fields  # a stored one may name another module
 
 
 def _is_array(value: Any) -> bool:

@@ -1,0 +1,137 @@
+"""A run refuses other data, and takes its own again."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
+
+import treadle
+
+
+class Rows(Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        return 0
+
+
+class Items(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter([0, 0])
+
+
+class Record:
+    def __init__(self, value):
+        self.value = value
+
+
+def run(data, body=lambda: None, **keywords):
+    with treadle.Loop(
+        data, state={}, batch_size=100, epochs=1, run="run", device="cpu", quiet=True, **keywords
+    ) as loop:
+        for _ in loop:
+            body()
+
+
+def mapped(x):
+    np.save("x.npy", x.numpy())
+    return np.load("x.npy", mmap_mode="r")
+
+
+HOLDERS = {
+    "tensor": lambda x: x,
+    "strided": lambda x: {"x": x.expand(2, -1).T},
+    "sparse": lambda x: x.to_sparse(),
+    "memory map": mapped,
+    "list column": lambda x: (torch.zeros(1000), [str(value) for value in x.tolist()]),
+    "batches": lambda x: [Record(part) for part in x.split(100)],
+    "dataset": Rows,
+    "dataset's list": lambda x: Rows([{"path": f"/data/{value}.png"} for value in x.tolist()]),
+    "dataset's dict": lambda x: Rows(dict(enumerate(x.tolist()))),
+    "dataset's objects": lambda x: Rows([Record(value) for value in x]),
+    "dataset's pictures": lambda x: Rows([Image.new("F", (1, 1), value) for value in x.tolist()]),
+    "dataset's text": lambda x: Rows(str(x.tolist())),
+    "dataset's table": lambda x: Rows(pytest.importorskip("pandas").DataFrame({"x": x.numpy()})),
+    "wrapped": lambda x: DataLoader(Subset(ConcatDataset([Rows(part) for part in x.split(10)]), range(9)), 3),
+    "stream": lambda x: DataLoader(Items(x), 2),
+    "zip": lambda x: treadle.Zip(torch.zeros(100), Rows(x)),
+    "segments": lambda x: treadle.Segments(x, 500, batch_size=1),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_one_changed_row_is_refused(holder):
+    x = torch.arange(1000.0)
+    run(HOLDERS[holder](x))
+    run(HOLDERS[holder](x.clone()))
+    x[101] = -1
+    with pytest.raises(treadle.Changed, match=r"data.*contents"):
+        run(HOLDERS[holder](x))
+
+
+def test_the_refusal_names_the_column_and_the_rows():
+    x, y = torch.zeros(512), torch.zeros(512)
+    run((x, y))
+    y[100] = 1
+    with pytest.raises(treadle.Changed, match=r"column 1.rows 96-127"):
+        run((x, y))
+
+
+def test_another_collate_function_is_refused():
+    run(DataLoader(range(4), 2, collate_fn=list))
+    with pytest.raises(treadle.Changed, match=r"collate.*list.*tuple"):
+        run(DataLoader(range(4), 2, collate_fn=tuple))
+
+
+def test_a_finished_run_fetches_no_sample():
+    class Unreadable(Rows):
+        def __getitem__(self, row):
+            raise AssertionError
+
+    run(Rows([1, 2]))
+    run(Unreadable([1, 2]))
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_files_may_move(kind):
+    for folder in ("/tmp/first try", "/scratch/second/copy"):
+        run(Rows([(kind(f"{folder}/{row}.png"), row) for row in range(9)]))
+
+
+@pytest.mark.parametrize("same_object", [False, True])
+def test_what_fills_during_a_run_is_no_change(same_object):
+    class Remembering(Rows):
+        def __init__(self):
+            self.rows, self.loaded, self.slots, self.journal, self.cache = range(9), {}, [None] * 9, [], {}
+
+        def __getitem__(self, row):
+            self.loaded[row] = self.slots[row] = self.cache[row] = torch.rand(1)
+            self.journal.append(row)
+            return 0
+
+    first = Remembering()
+    run(first)
+    second = first if same_object else Remembering()
+    second.cache[0] = torch.rand(1)
+    run(second)
+
+
+@pytest.mark.parametrize("same_object", [False, True])
+def test_what_the_run_edits_is_no_change_but_a_later_edit_is(same_object):
+    labels = torch.zeros(300)
+    run(labels, lambda: labels.add_(torch.rand(300)))
+    again = labels if same_object else torch.zeros(300)
+    run(again)
+    again[7] += 1
+    with pytest.raises(treadle.Changed):
+        run(again)
