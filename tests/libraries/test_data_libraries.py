@@ -83,6 +83,7 @@ def test_a_hugging_face_stream(kind, buffer):
         data = table().to_iterable_dataset(num_shards=6)
         return data.shuffle(seed=1, buffer_size=buffer, max_buffer_input_shards=1) if buffer else data
 
+    next(iter(stream()))  # its lazy imports happen here, and not in each worker
     loader = STREAMS[kind](data := stream())
     expected = by_hand(loader, loader if kind == "batched" else data)
     assert expected[:6] != expected[6:12]

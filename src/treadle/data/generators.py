@@ -16,7 +16,9 @@ from treadle.data.rng import GENERATORS
 MAX_DEPTH, MAX_OBJECT_DEPTH = 8, 24
 MAX_BRANCHES = 64
 SCALARS = (int, float, bool, str, bytes, type(None))
-LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "treadle"}
+LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "treadle", "pandas", "pyarrow", "PIL", "fsspec"}
+LIBRARIES |= {"datasets", "transformers", "torchdata", "webdataset", "torch_geometric"}
+"""Their code is not searched: it names no generator of its own, and reading it takes seconds."""
 
 
 def generators_of(owner: Any, skip: Any = None) -> dict[str, Any]:
