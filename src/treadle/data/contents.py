@@ -120,9 +120,11 @@ class _Hasher:
         return {name: self._rows(column) for name, column in columns.items()}
 
     def _rows(self, rows: list[Any]) -> dict[str, Any]:
-        if self._ordered or not rows:
-            return _blocks("rows", rows, self._hash)
-        return {"rows": f"{len(rows)} in any order, {self._hash(sorted(map(self._text, rows)))}"}
+        if not rows:
+            return {}
+        if self._ordered:
+            return {"length": len(rows)} | _blocks("rows", rows, self._hash)
+        return {"length": len(rows), "rows in any order": self._hash(sorted(map(self._text, rows)))}
 
     def _array(self, array: Any, depth: int) -> dict[str, Any]:
         if not array.ndim or getattr(array, "requires_grad", False) or getattr(array, "is_meta", False):
