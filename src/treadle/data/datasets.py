@@ -165,7 +165,7 @@ class Indexed(Described):
             self._fetcher.seed("sampler", reading.seed, epoch, number)
             chunk = list(islice(batches, SAMPLER_CHUNK))
             if not number:
-                self._sampler_state.compare_first(fingerprint(chunk[:1]), resumed, reading)
+                self._sampler_state.compare_first(chunk[:1], resumed, reading)
                 self._compare_ranks(chunk, reading)
             if not chunk:
                 return

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 from treadle.data.base import Reading
+from treadle.data.batches import fingerprint
+from treadle.data.contents import sample_of
 from treadle.data.generators import branches, generators_of
 from treadle.data.libraries import is_hugging_face
 from treadle.data.rng import GENERATORS, generator_state, set_generator_state
@@ -72,8 +74,9 @@ class SamplerState:
         while self._warnings:
             reading.say(f"{self._warnings.pop()}, so this run may no longer be bit for bit.")
 
-    def compare_first(self, first: str, resumed: bool, reading: Reading) -> None:
-        if resumed and self._first not in (None, first):
+    def compare_first(self, batch: Any, resumed: bool, reading: Reading) -> None:
+        first = fingerprint(batch)
+        if resumed and self._first not in (None, first) and self._first != sample_of(batch):  # as it once was stored
             reading.say("The data gave other batches when played again, so this run is no longer bit for bit.")
         self._first = first
 

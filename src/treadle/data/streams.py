@@ -154,13 +154,13 @@ class Stream(Described):
         return slice_batch(batch, samples, rows.start, rows.stop), mine
 
     def _inspect(self, batch: Any, index: int, resumed: bool, reading: Reading) -> None:
-        mark = fingerprint(batch)
         if not self._checked and reading.training and batch is not END:
             self._check_keywords(batch, reading)
+        several = getattr(self._loader, "num_workers", 0) > 1
         if index == 0:
-            self._first = mark
-            self._at_epoch_start.compare_first(mark, resumed, reading)
-        elif mark == self._first != fingerprint(None) and getattr(self._loader, "num_workers", 0) > 1:
+            self._first = fingerprint(batch) if several else None
+            self._at_epoch_start.compare_first(batch, resumed, reading)
+        elif several and fingerprint(batch) == self._first != fingerprint(None):
             raise UsageError(
                 "every worker of this DataLoader yields the same batches: split the IterableDataset "
                 "by torch.utils.data.get_worker_info(), or use one worker"

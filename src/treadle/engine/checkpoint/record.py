@@ -101,16 +101,21 @@ class Record:
         self._clip: Any = options.clip
         if isinstance(options.clip, Mapping):
             self._clip = {names.get(key, key): clip for key, clip in options.clip.items() if clip is not None} or None
-        facts = {name: getattr(options, name) for name in COMPARED} | {
-            "clip": self._clip,
-            "seed": experiment.seed,
-            "precision": experiment.precision,
-            "batch_size": options.batch_size if experiment.data.batch_size is None else None,
-            "init": None if options.init is None else name_of_init(options.init),
-            "config": self._config,
-            "data": experiment.data.describe(),
-            "valid": {prefix[:-1] or "data": source.describe() for prefix, source in experiment.valid.items()},
-        }
+        facts = (
+            {name: getattr(options, name) for name in COMPARED}
+            | {
+                "clip": self._clip,
+                "seed": experiment.seed,
+                "precision": experiment.precision,
+                "batch_size": options.batch_size if experiment.data.batch_size is None else None,
+                "init": None if options.init is None else name_of_init(options.init),
+                "config": self._config,
+                "data": on_rank0(experiment.data.describe),  # each rank may hold a shard of its own
+                "valid": {
+                    prefix[:-1] or "data": on_rank0(source.describe) for prefix, source in experiment.valid.items()
+                },
+            }
+        )
         if experiment.steered:
             facts["validate"] = repr(options.validate)
         self._facts = flat(facts)
