@@ -54,6 +54,7 @@ HOLDERS = {
     "sparse": lambda x: x.to_sparse(),
     "memory map": mapped,
     "list column": lambda x: (torch.zeros(1000), [str(value) for value in x.tolist()]),
+    "list with gaps": lambda x: (torch.zeros(1000), [None, *x[1:].tolist()]),
     "batches": lambda x: [Record(part) for part in x.split(100)],
     "dataset": Rows,
     "dataset's list": lambda x: Rows([{"path": f"/data/{value}.png"} for value in x.tolist()]),
@@ -93,18 +94,35 @@ def test_another_collate_function_is_refused():
         run(DataLoader(range(4), 2, collate_fn=tuple))
 
 
-def test_a_finished_run_fetches_no_sample():
-    class Unreadable(Rows):
-        def __getitem__(self, row):
-            raise AssertionError
+def test_an_edit_of_a_streams_collate_function_is_refused():
+    run(DataLoader(Items(()), 2, collate_fn=lambda samples: torch.tensor(samples) + 1))
+    with pytest.raises(treadle.Changed, match="was edited"):
+        run(DataLoader(Items(()), 2, collate_fn=lambda samples: torch.tensor(samples) - 1))
 
-    run(Rows([1, 2]))
-    run(Unreadable([1, 2]))
+
+def test_data_that_cannot_be_hashed_still_trains():
+    circle = [1]
+    circle.append(circle)
+    run(Rows(circle))
+    assert "not compared" in Path("run/run.json").read_text()
+
+
+def test_a_finished_run_fetches_no_sample():
+    class Counting(Rows):
+        fetched = 0
+
+        def __getitem__(self, row):
+            self.fetched += 1
+            return 0
+
+    for expected in (2, 0):
+        run(data := Counting([1, 2]))
+        assert data.fetched == expected
 
 
 @pytest.mark.parametrize("kind", [str, Path])
 def test_files_may_move(kind):
-    for folder in ("/tmp/first try", "/scratch/second/copy"):
+    for folder in ("/tmp/first try", "/scratch/zoë/copy"):
         run(Rows([(kind(f"{folder}/{row}.png"), row) for row in range(9)]))
 
 

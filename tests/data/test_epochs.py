@@ -122,8 +122,10 @@ def test_a_position_is_loaded_after_the_set_epoch_that_resets_it():
 
 def test_persistent_workers_keep_what_their_dataset_counts_and_draws():
     class Counting(IterableDataset):
+        passes = 0
+
         def __init__(self):
-            self.passes, self.rng = 0, np.random.default_rng(0)
+            self.rng = np.random.default_rng(0)
 
         def __iter__(self):
             yield from self.rng.permutation(4) + 10 * self.passes
@@ -134,6 +136,13 @@ def test_persistent_workers_keep_what_their_dataset_counts_and_draws():
 
     loader = make()
     assert trained(make, [3, 4]) == [batch.tolist() for _ in range(3) for batch in loader]
+
+
+def test_spawned_workers_are_told_the_epoch():
+    def make():
+        return DataLoader(Subset(Rows(), range(4)), 4, multiprocessing_context="spawn", **PERSISTENT)
+
+    assert trained(make) == [[0] * 4, [1] * 4, [2] * 4]
 
 
 @pytest.mark.parametrize("kind", ["array", "list", "data", "shared"])

@@ -132,9 +132,13 @@ def count_samples(batch: Any) -> int | None:
 
 def field_length(batch: Any) -> int | None:
     """The length that its lists and arrays share, without looking inside them."""
-    fields = [field for field in _fields(batch) if isinstance(field, SEQUENCES) or getattr(field, "ndim", 0)]
-    lengths = {len(field) if isinstance(field, SEQUENCES) else field.shape[0] for field in fields}
+    fields = [field for field in _fields(batch) if isinstance(field, SEQUENCES) or _shape(field)]
+    lengths = {len(field) if isinstance(field, SEQUENCES) else _shape(field)[0] for field in fields}
     return lengths.pop() if len(lengths) == 1 else None
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (value.size(0),) if getattr(value, "is_nested", False) else tuple(getattr(value, "shape", ()))
 
 
 def _fields(batch: Any) -> Any:
@@ -208,13 +212,13 @@ def slice_batch(batch: Any, samples: int, first: int, end: int) -> Any:
                 raise refuse(f"its {min(lost)} was added after the graphs were collated")
         elif isinstance(value, SEQUENCES):
             piece = value[first:end]
-        elif len(shape := getattr(value, "shape", ())):
+        elif shape := _shape(value):
             if shape[0] != samples:
                 raise refuse(f"it holds a {type(value).__name__} of shape {list(shape)}, whose first axis is not them")
             is_sparse = isinstance(value, torch.Tensor) and value.is_sparse
             piece = value.narrow_copy(0, first, end - first) if is_sparse else value[first:end]
         elif isinstance(value, ATOMS + NOT_DATA) or count_samples(value) is None is field_length(attributes_of(value)):
-            if not isinstance(value, ARRAYS) and any(getattr(leaf, "ndim", 0) for leaf in leaves(value)):
+            if not isinstance(value, ARRAYS) and any(map(_shape, leaves(value))):
                 raise refuse(f"the tensors of its {type(value).__name__} share no first dimension")
             return value
         else:

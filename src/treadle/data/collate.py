@@ -67,7 +67,5 @@ def describe_collate(collate: Any) -> str | None:
     if is_dataclass(inner):
         settings = {field.name: getattr(inner, field.name, None) for field in fields(inner)}
     name = getattr(inner, "__name__", type(inner).__name__)
-    if name == "<lambda>":
-        name = f"a lambda that uses {', '.join(inner.__code__.co_names) or 'no name'}"
     numbers = [f"{key}={value}" for key, value in settings.items() if isinstance(value, int | float)]
     return f"{name}({', '.join(numbers)})" if numbers else name

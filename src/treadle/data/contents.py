@@ -11,6 +11,7 @@ import sys
 from abc import abstractmethod
 from collections import UserDict, deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date
 from enum import Enum
@@ -35,7 +36,11 @@ MOST_MAPPED_BYTES, MOST_ARRAY_BYTES = 2 << 30, 32 << 30
 MOST_ARROW_BYTES = 4 << 20
 LONG_TEXT = 1000
 CACHE = re.compile(r"cache|memo(?!ry)|state_dict", re.IGNORECASE)
-FOLDER = re.compile(r'(?<=[\[ ]")(?:file://|[A-Za-z]:(?=\\\\))?(?:/|\\\\)(?:[^"\\/]*+(?:/|\\\\))++|^"/[^"]*/')
+FOLDER = re.compile(
+    r"""(?: (?<=^") | (?<=[\[\ ]") )  # at the start of a JSON string
+    (?:file://|[A-Za-z]:)? (?:/|\\\\) (?: (?:[^"\\/]|\\u)*+ (?:/|\\\\) )++""",
+    re.VERBOSE,
+)
 
 _before_edits: dict[str, dict[str, Any]] = {}
 """The facts that a run began with, by those that it left behind: a notebook brings the same objects again."""
@@ -56,8 +61,9 @@ class Described(Source):
         return self._described
 
     def close(self) -> None:
-        if self._described is not None and (facts := self.facts()) != self._described:
-            _before_edits[repr(facts)] = self._described
+        with suppress(Exception):  # the data may be closed by now, and an error here would hide the run's own
+            if self._described is not None and (facts := self.facts()) != self._described:
+                _before_edits[repr(facts)] = self._described
         self._described = None
 
 
@@ -89,6 +95,12 @@ class _Hasher:
         self._json = json.JSONEncoder(default=self._plain, skipkeys=True).encode
 
     def facts(self, value: Any, depth: int) -> dict[str, Any]:
+        try:
+            return self._facts(value, depth)
+        except Exception as error:  # data that trains must not be refused because it cannot be hashed
+            return {"not compared": type(error).__name__}
+
+    def _facts(self, value: Any, depth: int) -> dict[str, Any]:
         if isinstance(value, str | bytes) and len(value) > LONG_TEXT:
             return {"text": f"{len(value)} long, {_digest(value)}"}
         if isinstance(value, ARRAYS):
@@ -100,19 +112,18 @@ class _Hasher:
         if isinstance(value, set | frozenset):
             return self._rows(sorted(map(self._text, value)))
         if isinstance(value, list | tuple | deque) and not _holds_columns(value):
-            half_filled = depth and not isinstance(value, tuple) and any(row is None for row in value)
-            return {} if half_filled else self._rows(list(value))
+            return self._rows(list(value)) if any(row is not None for row in value) else {}  # as an empty cache is
         if isinstance(value, dict | UserDict) and (len(value) > MOST_NAMES or {*map(type, value)} != {str}):
             return self._rows(sorted(value.items(), key=lambda item: self._text(item[0])))
         if id(value) in self._visited:
             return {}
         self._visited[id(value)] = value
         if is_a(value, "datasets", "Dataset"):
-            return self._hugging_face(value, depth)
+            return self._hugging_face(value)
         found = {name: facts for name, part in _parts(value).items() if (facts := self.facts(part, depth + 1))}
         return found if len(found) <= MOST_NAMES else _blocks("parts", list(found.values()), self._hash)
 
-    def _hugging_face(self, dataset: Any, depth: int) -> dict[str, Any]:
+    def _hugging_face(self, dataset: Any) -> dict[str, Any]:
         """Its fingerprint also changes with a file's path and time, so a small one is compared by its values."""
         if dataset.data.nbytes > MOST_ARROW_BYTES:
             return {"fingerprint": dataset._fingerprint}

@@ -96,7 +96,8 @@ class Indexed(Described):
         collate: Collate | None = None,
         drop_last: bool = False,
     ) -> None:
-        self.dataset, self.loader, self._collate, self._drop_last = dataset, loader, collate, drop_last
+        self.dataset, self.loader, self._drop_last = dataset, loader, drop_last
+        self.collate = collate if loader is None else loader.collate_fn
         self.sampler = None if loader is None else _sampler_of(loader)
         self.batch_size = None if loader is None else loader.batch_size
         # The length that a sampler of the user's own claims may be a guess.
@@ -205,9 +206,9 @@ class Indexed(Described):
             facts["subset"] = fingerprint(self._fetcher.rows)
         facts["contents"] = contents(self.dataset)
         if self.loader is None:
-            facts |= {"collate": describe_collate(self._collate), "drop_last": self._drop_last or None}
+            facts |= {"collate": describe_collate(self.collate), "drop_last": self._drop_last or None}
         else:
-            facts["contents"]["collate"] = describe_collate(self.loader.collate_fn)
+            facts["contents"]["collate"] = describe_collate(self.collate)
             sampler = type(getattr(self.sampler, "sampler", self.sampler)).__name__
             size = getattr(self.sampler, "batch_size", None)
             facts |= {"batch_size": size, "drop_last": self.loader.drop_last, "sampler": sampler}

@@ -26,20 +26,28 @@ _before_runs: dict[tuple[int, str, Hashes], Hashes] = {}
 """The hashes that attributes had before a run changed them, since a notebook brings the same objects again."""
 
 
-def attributes(owner: Any, skip: Any = None, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any, str, Any]]:
-    """(path, holder, name, value) for an object's attributes, and for those of the objects that it holds."""
+def attributes(
+    owner: Any, skip: Any = None, path: str = "", depth: int = 0, defaults: bool = False
+) -> Iterator[tuple[str, Any, str, Any]]:
+    """(path, holder, name, value) for an object's attributes, and for those of the objects that it holds.
+
+    With `defaults`, also for the numbers that it takes from its class.
+    """
     if depth > MAX_DEPTH or owner is skip or isinstance(owner, NOT_ENTERED):
         return
     if is_hugging_face(owner):  # its order follows from set_epoch alone
         return
     if isinstance(owner, list | tuple | dict):
         for index, branch in branches(owner):
-            yield from attributes(branch, skip, f"{path}{index}.", depth + 1)
+            yield from attributes(branch, skip, f"{path}{index}.", depth + 1, defaults)
         return
-    for name, value in list(getattr(owner, "__dict__", {}).items()):
+    own = getattr(owner, "__dict__", None)
+    kinds = type(owner).__mro__ if defaults and own is not None else ()
+    numbers = {name: value for kind in kinds for name, value in vars(kind).items() if type(value) in (int, float)}
+    for name, value in (numbers | dict(own or {})).items():
         if value is not skip or value is None:
             yield f"{path}{name}", owner, name, value
-            yield from attributes(value, skip, f"{path}{name}.", depth + 1)
+            yield from attributes(value, skip, f"{path}{name}.", depth + 1, defaults)
 
 
 class SamplerState:
@@ -117,6 +125,9 @@ class SamplerState:
                 apart = path in state["replaced"] or given.get(path) != state["given"].get(path)
                 target = copy.copy(value) if isinstance(value, dict) else None
                 vars(holder)[name] = refilled(target if apart else value, saved)
+        for path, holder, name, _ in list(attributes(self._owner, self._skip, defaults=True)):
+            if path in state["values"] and path not in state["given"]:  # a counter that began as its class's
+                vars(holder).setdefault(name, state["values"][path])
 
     def _look(self) -> dict[str, Any]:
         given, (values, previews) = self.given, self._copies()

@@ -32,8 +32,9 @@ class Stream(Described):
     exact = False
 
     def __init__(self, batches: Any, collate: Collate | None = None, drop_last: bool = False) -> None:
-        self.batches, self._collate, self._drop_last = batches, collate, drop_last
+        self.batches, self._of_samples, self._drop_last = batches, collate is not None, drop_last
         self._loader = batches if isinstance(batches, DataLoader) else None
+        self.collate: Any = collate or getattr(self._loader, "collate_fn", None)
         self._stock = libraries.is_stock_loader(batches)
         self._stateful = libraries.has_state(batches) and libraries.state_is_whole(batches)
         listed = isinstance(batches, list | tuple)
@@ -58,13 +59,13 @@ class Stream(Described):
 
     def count(self, reading: Reading) -> int | None:
         length = _length(self.batches)
-        return count_batches(length, reading, self._drop_last) if length and self._collate else length
+        return count_batches(length, reading, self._drop_last) if length and self._of_samples else length
 
     def read(self, reading: Reading, epoch: int, start: int) -> Iterator[tuple[Any, int | None]]:
         seeks = self._position is not None
         self._iterator = items = self._open(reading, epoch, start)
-        if self._collate:
-            items = self._collated(self._collate, batch_size_of(reading))
+        if self._of_samples:
+            items = self._collated(batch_size_of(reading))
         for index in count(start if seeks else 0):
             # Ranks draw alike until their streams are known to differ.
             own = reading.rank if index and not self._same_on_ranks else 0
@@ -89,12 +90,12 @@ class Stream(Described):
         self._at_epoch_start.begin_epoch(reading)
         reseed("epoch", reading.seed, epoch)
         set_epoch(self.batches, epoch, deep=reading.training)
-        stream = self._prepare(self.batches, self._collate is None, reading, derive(reading.seed, "shuffle", epoch))
+        stream = self._prepare(self.batches, not self._of_samples, reading, derive(reading.seed, "shuffle", epoch))
         if position is not None and (start or self._stock):
             stream.load_state_dict(position)
         self._was_loaded = position is not None
         reseed("stream", reading.seed, epoch)
-        return start_spared(iter, stream) if self._stock else iter(stream)  # type: ignore[no-any-return]
+        return start_spared(iter, stream) if self._stock else iter(stream)
 
     def _prepare(self, stream: Any, counts: bool, reading: Reading, seed: int) -> Any:
         """A copy of a loader or a pipeline that, if it `counts`, yields each batch with its number of samples."""
@@ -106,7 +107,9 @@ class Stream(Described):
             return libraries.prepare_pipeline(stream, inner, counts, seed)
         if not libraries.is_stock_loader(stream):
             return stream
-        loader = loader_with(stream, dataset=inner(stream.dataset, counts and stream.batch_sampler is None))
+        loader = loader_with(
+            stream, in_order=True, dataset=inner(stream.dataset, counts and stream.batch_sampler is None)
+        )
         inherited = None
         if stream.persistent_workers and reading.training and self._worker_states is not None:
             inherited = next(iter(self._worker_states[len(self._copies) :]), None) or []
@@ -115,10 +118,10 @@ class Stream(Described):
         self._copies.append((loader, hooks))
         return loader
 
-    def _collated(self, collate: Collate, size: int) -> Iterator[Counted]:
+    def _collated(self, size: int) -> Iterator[Counted]:
         while samples := list(islice(self._iterator, size)):
             if len(samples) == size or not self._drop_last:
-                yield collate_counted(collate, samples)
+                yield collate_counted(self.collate, samples)
             if len(samples) < size:
                 return
 
@@ -169,7 +172,7 @@ class Stream(Described):
     def _check_keywords(self, item: Any, reading: Reading) -> None:
         self._checked, wanted, found = True, reading.batch_size, count_samples(item)
         told = f"each item of a {type(self.batches).__name__} is taken for a whole batch"
-        if self._collate:
+        if self._of_samples:
             told = "an iterable is read in order"
         elif wanted and wanted not in (found, (found or 0) * reading.ranks):
             fields = item.values() if isinstance(item, Mapping) else item if isinstance(item, tuple | list) else [item]
@@ -196,13 +199,13 @@ class Stream(Described):
         facts: dict[str, Any] = {"length": _length(self.batches)}
         if isinstance(self.batches, list) and self.batches:
             facts["sample"] = sample_of([self.batches[0], self.batches[-1]])
-        if self._collate:
-            facts |= {"collate": describe_collate(self._collate), "drop_last": self._drop_last}
+        if self._of_samples:
+            facts |= {"collate": describe_collate(self.collate), "drop_last": self._drop_last}
         listed = isinstance(self.batches, list | tuple)
         held = contents(list(self.batches)) if listed else contents(self.batches, ordered=False)
         if self._loader is not None:  # each worker forms batches of its own
             facts |= {"batch_size": self.batch_size, "workers": max(1, self._loader.num_workers)}
-            held |= {"drop_last": self._loader.drop_last, "collate": describe_collate(self._loader.collate_fn)}
+            held |= {"drop_last": self._loader.drop_last, "collate": describe_collate(self.collate)}
         return facts | {"contents": held}
 
     def state_dict(self) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from treadle.data.base import Source
 from treadle.data.functions import loaded, nested
 from treadle.engine.checkpoint import code
 from treadle.engine.checkpoint.init import contents_of
@@ -40,7 +41,7 @@ def _datasets(sources: Iterable[Any]) -> Iterator[Any]:
     """The map-style datasets inside sources and subsets, and the loaders' collate functions."""
     for source in sources:
         parts = getattr(source, "__dict__", {})
-        if collate := getattr(parts.get("loader"), "collate_fn", None):
+        if isinstance(source, Source) and (collate := parts.get("collate")):
             yield collate
         inner = [*parts.get("sources", ()), *parts.get("datasets", ()), *[parts.get("dataset")] * ("dataset" in parts)]
         if is_library(type(source).__module__):
