@@ -51,6 +51,17 @@ class Relaying(DataLoader):
         yield from super().__iter__()
 
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
 def counts(data, **keywords):
     with treadle.Loop(data, state={}, epochs=1, run=False, device="cpu", seed=0, **keywords) as loop:
         return [step.samples for step in loop]
@@ -60,7 +71,6 @@ LAYOUTS = {
     "time first": pad_sequence,
     "packed in a row": lambda samples: {"ids": torch.cat(samples)[None]},
     "flat": torch.cat,
-    "packed in blocks": lambda samples: torch.cat(samples * 2).view(2, -1),
     "pictures": lambda samples: [sample.expand(3, 2, -1) for sample in samples],
     "pairs of pictures": lambda samples: ([sample.expand(3, 2, -1) for sample in samples],) * 2,
     "a packed sequence": partial(pack_sequence, enforce_sorted=False),
@@ -71,6 +81,7 @@ LOADERS = {
     "map-style": partial(DataLoader, SEQUENCES),
     "stream": partial(DataLoader, Streamed()),
     "subclass": partial(Relaying, SEQUENCES),
+    "wrapper": lambda *size, **keywords: Wrapper(DataLoader(SEQUENCES, *size, **keywords)),
 }
 
 
@@ -78,6 +89,19 @@ LOADERS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_loaders_batch_counts_the_samples_collated(layout, loader):
     assert counts(LOADERS[loader](8, collate_fn=LAYOUTS[layout])) == [8, 3]
+
+
+@pytest.mark.parametrize("loader", ["map-style", "stream"])
+def test_samples_packed_into_fewer_rows_all_count(loader):
+    assert counts(LOADERS[loader](8, collate_fn=lambda samples: torch.cat(samples * 2).view(2, -1))) == [8, 3]
+
+
+@pytest.mark.parametrize("loader", ["subclass", "wrapper"])
+def test_dropped_samples_show_through_a_loader_that_is_relayed(loader):
+    def collate(samples):
+        return torch.stack([sample[0] for sample in samples if len(sample) < 4])
+
+    assert counts(LOADERS[loader](8, collate_fn=collate)) == [6, 2]
 
 
 def test_the_count_comes_from_a_streams_worker():

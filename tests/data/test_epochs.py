@@ -1,5 +1,7 @@
 """Data is told its epoch wherever `set_epoch` sits, and edits of it show at the next batch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -91,6 +93,12 @@ def test_validation_leaves_the_epoch_of_a_shared_dataset():
     rows = Rows()
     keywords = {"valid": Subset(rows, [3]), "score": lambda batch: batch.float().mean(), "validate": 1}
     assert trained(lambda: Subset(rows, [0, 1]), batch_size=1, **keywords) == [[0], [0], [1], [1], [2], [2]]
+
+
+def test_validation_leaves_the_epoch_of_a_shared_collate_function():
+    make = partial(DataLoader, Items(), 2, collate_fn=Collator())
+    keywords = {"valid": DataLoader(Items(), 2, **make.keywords), "score": lambda batch: batch.float().mean()}
+    assert trained(make, validate=1, **keywords) == [[epoch] * 2 for epoch in (0, 0, 1, 1, 2, 2)]
 
 
 def test_a_dataset_may_grow_in_set_epoch():

@@ -15,7 +15,7 @@ from treadle.data.base import Reading
 from treadle.data.batches import fingerprint
 from treadle.data.collate import Collate, collate_counted, describe_collate
 from treadle.data.contents import Described, contents
-from treadle.data.generators import generators_of, set_epoch
+from treadle.data.generators import generators_of, objects_in, set_epoch
 from treadle.data.rng import derive, reseed, seed_generator
 from treadle.data.sampler_state import SamplerState
 from treadle.data.worker_transport import Parcel
@@ -44,7 +44,7 @@ class Fetcher(torch.utils.data.Dataset[Any]):
     def set_epoch(self, seed: int, epoch: int) -> None:
         self.epoch = epoch
         self.seed("epoch", seed, epoch)
-        set_epoch([self.dataset, self.collate], epoch)
+        set_epoch(objects_in([self.dataset, self.collate]), epoch)
         self.refresh()
 
     def refresh(self) -> None:
@@ -157,9 +157,8 @@ class Indexed(Described):
     def _replay(self, sampler: Any, reading: Reading, epoch: int, resumed: bool) -> Iterator[Any]:
         """The sampler's batches, drawn in seeded chunks so that no step's own draws can reach them."""
         self._fetcher.seed("sampler", reading.seed, epoch)
-        set_epoch(sampler, epoch, skip=self.dataset, deep=reading.training)
-        if hasattr(self.loader, "set_epoch"):
-            self.loader.set_epoch(epoch)  # type: ignore[union-attr]
+        parts = objects_in(sampler, skip=self.dataset)
+        set_epoch([self.loader, *parts] if reading.training else [sampler, getattr(sampler, "sampler", None)], epoch)
         # Some samplers yield one list again and again.
         batches = (rows.copy() if isinstance(rows, list) else rows for rows in sampler)
         for number in count():

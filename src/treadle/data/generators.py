@@ -33,9 +33,9 @@ def objects_in(owner: Any, skip: Any = None, depth: int = MAX_OBJECT_DEPTH) -> l
     return [value for _, value in found]
 
 
-def set_epoch(owner: Any, epoch: int, skip: Any = None, deep: bool = True) -> None:
-    """Innermost first, so that a wrapper which passes on an epoch of its own has the last word."""
-    for part in reversed(objects_in(owner, skip, MAX_OBJECT_DEPTH if deep else 1)):
+def set_epoch(parts: list[Any], epoch: int) -> None:
+    """Last first, so that a wrapper which passes on an epoch of its own has the last word."""
+    for part in reversed(parts):
         if callable(getattr(type(part), "set_epoch", None)):
             part.set_epoch(epoch)
 

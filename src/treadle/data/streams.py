@@ -1,7 +1,7 @@
 """Iterables. They resume by their own `state_dict` where that is exact, or else by replaying the epoch."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any
 
@@ -15,7 +15,7 @@ from treadle.data.base import Reading
 from treadle.data.batches import clone_batch, count_samples, fingerprint, leaves, slice_batch
 from treadle.data.collate import Collate, Counted, collate_counted, describe_collate
 from treadle.data.contents import Described, contents, sample_of
-from treadle.data.generators import set_epoch
+from treadle.data.generators import objects_in, set_epoch
 from treadle.data.rng import derive, reseed
 from treadle.data.sampler_state import SamplerState
 from treadle.data.stream_workers import LoaderHooks
@@ -36,6 +36,8 @@ class Stream(Described):
         self._loader = batches if isinstance(batches, DataLoader) else None
         self.collate: Any = collate or getattr(self._loader, "collate_fn", None)
         self._stock = libraries.is_stock_loader(batches)
+        inside = [part for part in objects_in(batches, depth=1) if isinstance(part, DataLoader)]
+        self._relayed = inside[0] if len(inside) == 1 or self._loader is not None else None
         self._stateful = libraries.has_state(batches) and libraries.state_is_whole(batches)
         listed = isinstance(batches, list | tuple)
         saves_itself = self._stateful and not self._stock
@@ -89,7 +91,13 @@ class Stream(Described):
             self.batches.load_state_dict(position)
         self._at_epoch_start.begin_epoch(reading)
         reseed("epoch", reading.seed, epoch)
-        set_epoch(self.batches, epoch, deep=reading.training)
+        if reading.training:
+            set_epoch(objects_in([self.batches, self.collate]), epoch)
+        else:  # it may share other parts with the training's data
+            streams = (self.batches, getattr(self._loader, "dataset", None))
+            set_epoch(
+                [each for each in streams if isinstance(each, Iterable) and not isinstance(each, DataLoader)], epoch
+            )
         stream = self._prepare(self.batches, not self._of_samples, reading, derive(reading.seed, "shuffle", epoch))
         if position is not None and (start or self._stock):
             stream.load_state_dict(position)
@@ -126,16 +134,19 @@ class Stream(Described):
                 return
 
     def _samples_in(self, batch: Any, index: int) -> int | None:
-        """A loader with an iteration of its own hides its collating, but its sampler still tells the size."""
-        found, loader = count_samples(batch), self._loader
-        if loader is None or not self.batch_size or isinstance(loader.dataset, IterableDataset):
+        """A subclass or wrapper of a loader hides the collating, but the loader's sampler still tells the size."""
+        found, loader = count_samples(batch), self._relayed
+        if loader is None or not loader.batch_size or isinstance(loader.dataset, IterableDataset):
             return found
-        batches, rows = _length(loader), _length(loader.sampler)
+        batches, rows = _length(self.batches), _length(loader.sampler)
         if not (batches and rows) or batches != _length(loader.batch_sampler):
             return found
-        asked = min(self.batch_size, rows - index % batches * self.batch_size)
-        shown = found is None or any(asked in getattr(leaf, "shape", ()) for leaf in leaves(batch))
-        return asked if shown or loader.collate_fn is not default_collate else found
+        asked: int = min(loader.batch_size, rows - index % batches * loader.batch_size)
+        sizes = [size for leaf in leaves(batch) for size in getattr(leaf, "shape", ())]
+        if found is None or asked in sizes or (type(batch) is list and len(batch) == asked):
+            return asked
+        dropped = 1 < found < asked
+        return found if dropped or loader.collate_fn is default_collate else asked
 
     def _compare_ranks(self, batch: Any, reading: Reading) -> None:
         """Ranks split each batch for as long as they all read the same ones."""
