@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from treadle.display.sections import Section
     from treadle.display.tensorboard import TensorBoard
     from treadle.display.wandb import WandB
+    from treadle.engine.backend.device import pick_device
+    from treadle.engine.evaluate import Sets, evaluate, predict
     from treadle.engine.fit import fit
-    from treadle.engine.hardware import pick_device
     from treadle.engine.loop import Loop
     from treadle.engine.schedules import Cosine, Linear, PerEpoch, PerStep, Plateau, Schedule, Stall
-    from treadle.engine.scoring import Sets, evaluate, predict
     from treadle.engine.step import Step
     from treadle.errors import Changed, Diverged, UsageError
     from treadle.jobs.folder import submit
@@ -53,10 +53,10 @@ _EXPORTS = {
     "display.tensorboard": "TensorBoard",
     "display.wandb": "WandB",
     "engine.fit": "fit",
-    "engine.hardware": "pick_device",
+    "engine.backend.device": "pick_device",
     "engine.loop": "Loop",
     "engine.schedules": "Cosine Linear PerEpoch PerStep Plateau Schedule Stall",
-    "engine.scoring": "Sets evaluate predict",
+    "engine.evaluate": "Sets evaluate predict",
     "engine.step": "Step",
     "errors": "Changed Diverged UsageError",
     "jobs.folder": "submit",

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import treadle
-from treadle.engine import reduction
+from treadle.engine.update import all_reduce as buckets
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SHORT = 49  # with batches of 8, the last has one sample, which leaves ranks empty
@@ -53,7 +53,7 @@ def overlapped():
         early.append(keywords.get("async_op") and model[0].weight.grad is None)
         return send(*arguments, **keywords)
 
-    with patch.object(reduction, "BUCKET_BYTES", 40), patch.object(dist, "all_reduce", all_reduce):
+    with patch.object(buckets, "BUCKET_BYTES", 40), patch.object(dist, "all_reduce", all_reduce):
         result = plain(model)
     assert any(early) == (RANKS > 1)
     return result

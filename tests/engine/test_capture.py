@@ -19,7 +19,8 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import treadle
-from treadle.engine import compiler, loops
+from treadle.engine.compile import decompositions as loops
+from treadle.engine.compile import inductor as compiler
 
 
 def plan_of(result):
@@ -240,7 +241,7 @@ def test_which_lengths_a_graph_serves_does_not_depend_on_where_the_run_resumed(m
         return train(run, data, model=net(), loss=pooled, epochs=1, batch_size=None, log=1, compile=True, hooks=hook)
 
     monkeypatch.setattr(compiler, "generate_code", marked)
-    monkeypatch.setattr("treadle.engine.checking.STEP_TOLERANCE", 0.1)
+    monkeypatch.setattr("treadle.engine.compile.verify.STEP_TOLERANCE", 0.1)
     straight = go("straight")
     assert plan_of(straight)["compile_from"] == 2
     assert_identical(straight, interrupted(partial(go, "stopped"), [2, 4]))

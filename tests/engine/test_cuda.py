@@ -25,7 +25,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle.cli import main
-from treadle.engine.gradients import Guard
 
 DEVICE = os.environ.get("TREADLE_TEST_DEVICE", "cuda")
 MISSING = DEVICE == "cuda" and not torch.cuda.is_available()
@@ -118,7 +117,7 @@ def test_cuda_is_not_waited_for_between_logs(compile):
         assert train("run", table(48), device=DEVICE, hooks=forbid, **keywords)[2].status == "finished"
         with pytest.raises(RuntimeError, match="synchroniz"):
             torch.cuda.set_sync_debug_mode("error")
-            Guard(torch.device("cuda")).settle(1)
+            torch.ones((), device=DEVICE).item()
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

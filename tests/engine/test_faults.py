@@ -22,6 +22,7 @@ from harness import Crash, assert_identical, crash_at, exit_code, forked, net, s
 from torch.testing import assert_close
 
 import treadle
+from treadle.engine.checkpoint.save import Saver
 from treadle.runs import checkpoints
 
 OPERATIONS = [(os, name) for name in ("fsync", "rename", "mkdir", "link", "chmod", "unlink", "rmdir")]
@@ -48,11 +49,11 @@ def sabotage(patch, index, fail):
 
         return operation
 
-    def write(self, run, target, files, linked, facts, original=treadle.engine.saver.Saver._write):
+    def write(self, run, target, files, linked, facts, original=Saver._write):
         steps[:] = [facts["step"]]
         original(self, run, target, files, linked, facts)
 
-    patch.setattr(treadle.engine.saver.Saver, "_write", write)
+    patch.setattr(Saver, "_write", write)
     for owner, name in OPERATIONS:
         patch.setattr(owner, name, wrap(getattr(owner, name), name))
     return hit

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 
 import treadle
 from treadle.data.adapters import as_source
-from treadle.engine import compiler, private, profile, status, waiting
-from treadle.engine.saver import Saver
-from treadle.engine.step import Step
+from treadle.data.advice import remedy
+from treadle.engine import data_wait, profile, status
+from treadle.engine.compile import inductor as compiler
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def spend(monkeypatch):
     """`spend(seconds, result)` moves the clock."""
     now = [0.0]
     monkeypatch.setattr(profile, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(waiting, "monotonic", lambda: now[0])
+    monkeypatch.setattr(data_wait, "monotonic", lambda: now[0])
     monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: now[0], time=lambda: now[0]))
 
     def spend(seconds, result=None):
@@ -81,12 +81,18 @@ def trace(run="run"):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_each_part_gets_its_own_time(spend, monkeypatch, capsys, accumulate):
-    monkeypatch.setattr(Saver, "_check", lambda _: spend(0.1))
+def test_each_part_gets_its_own_time(spend, capsys, accumulate):
+    class SlowToSave:
+        def __call__(self, step):
+            spend(0.007)
+
+        def state_dict(self):
+            spend(0.1)
+
     model, data = net(), Slow(partial(spend, 0.000125))
     optimizer = slow_sgd(spend)(model.parameters())
     keywords = {"steps": 21, "batch_size": 8, "accumulate": accumulate, "validate": 7, "save": 7, "log": 1}
-    keywords |= {"hooks": lambda _: spend(0.007), "sinks": lambda _: spend(0.011), "valid": table(8), "device": "cpu"}
+    keywords |= {"hooks": SlowToSave(), "sinks": lambda _: spend(0.011), "valid": table(8), "device": "cpu"}
     function, state = partial(slow_loss, spend, model), {"model": model, "optimizer": optimizer}
     with treadle.Loop(data, state=state, score=function, run="run", profile=True, **keywords) as loop:
         for step in loop:
@@ -136,12 +142,11 @@ def test_a_graph_is_one_part_and_compiling_is_counted_apart(spend, monkeypatch, 
 
 
 def test_a_profile_changes_nothing_and_may_come_and_go():
-    before = dict(vars(Step)), getattr(*private.AUTOGRAD_ENGINE)
     go = partial(train, valid=table(9), clip=0.5, average=0.9, schedule=treadle.Cosine(3), save=4)
     flags = iter([True, False, True, True])
     stopped = interrupted(lambda hook: go("run", hooks=hook, profile=next(flags)), [6, 9, -15])
     assert_identical(go("plain"), stopped)
-    assert (dict(vars(Step)), getattr(*private.AUTOGRAD_ENGINE)) == before and not private.profiler_is_on()
+    assert not torch.autograd._profiler_enabled() and not torch.overrides.has_torch_function([torch.ones(1)])
     assert not {"profile.json", "trace.json.gz"} & set(os.listdir("plain"))
     written = Path("run/profile.json").read_bytes()
     go("run", profile=True)  # it has finished
@@ -190,4 +195,4 @@ def test_the_remedy_fits_the_data(monkeypatch):
         (treadle.Zip(table(), dataset), 0, "set workers to 4"),
         (treadle.Segments([np.zeros(99, np.uint8)], 8), 0, "Segments.read"),
     ):
-        assert words in waiting.remedy(as_source(data), treadle.Reading(workers=workers))
+        assert words in remedy(as_source(data), treadle.Reading(workers=workers))

@@ -16,7 +16,7 @@ from torch.optim import SGD, Adam
 from torch.testing import assert_close
 
 import treadle
-from treadle.engine.contents import beside
+from treadle.engine.state_io import to_device_of
 
 
 def said():
@@ -167,7 +167,7 @@ def test_running_state_in_groups_is_resumed_and_outlives_the_run(same_objects):
 
 
 def test_the_state_of_a_scalar_parameter_moves_with_it():
-    own = beside(torch.zeros((), device="meta"), {"step": torch.ones(()), "exp_avg": torch.ones(())})
+    own = to_device_of(torch.zeros((), device="meta"), {"step": torch.ones(()), "exp_avg": torch.ones(())})
     assert (own["step"].device.type, own["exp_avg"].device.type) == ("cpu", "meta")
 
 

@@ -188,7 +188,7 @@ def test_a_raising_or_dead_worker_is_an_error(fault, kind, words):
     assert not multiprocessing.active_children()
 
 
-def test_a_break_saves_nothing():
+def test_a_break_keeps_its_weights_and_continues_from_a_whole_step():
     def go(run, last):
         model = net()
         optimizer = torch.optim.AdamW(model.parameters())
@@ -200,9 +200,11 @@ def test_a_break_saves_nothing():
                     break
         return model, optimizer, loop.run
 
-    run = go("run", 7)[2]
-    assert (run.status, run.step, run.checkpoints, is_held(run.path / ".lock")) == ("stopped", 6, [4], False)
+    model, _, run = go("run", 7)
+    torch.testing.assert_close(run.weights(), model.state_dict(), rtol=0, atol=0)
+    assert (run.status, run.step, run.checkpoints, is_held(run.path / ".lock")) == ("stopped", 7, [4, 7], False)
     assert_identical(go("straight", 0), go("run", 0))
+    assert run.checkpoints == [8, 9]
 
 
 def test_an_error_keeps_its_traceback_and_every_setting_is_restored():

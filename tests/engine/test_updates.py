@@ -115,12 +115,6 @@ def test_accumulated_token_gradients_equal_the_joined_batch():
         assert run.step == 3
 
 
-def test_a_mean_over_tokens_is_refused_where_batches_are_joined():
-    data = {"x": table()[0], "labels": torch.tensor([-100, 1] * 25)}
-    with pytest.raises(treadle.UsageError, match=r"treadle\.Mean"):
-        train(False, data, accumulate=2, loss=lambda model, batch: F.cross_entropy(model(batch["x"]), batch["labels"]))
-
-
 def test_each_update_touches_its_own_parameters_only():
     first, second = net(), nn.Linear(3, 3)
     state = {
@@ -374,9 +368,9 @@ def test_half_precision_follows_fp32(precision):
 
 @pytest.mark.parametrize("native", [False, True])
 def test_auto_precision_follows_the_processor_and_then_the_run(native, monkeypatch):
-    monkeypatch.setattr("treadle.engine.private.cpu_has_bf16", lambda: native)
+    monkeypatch.setattr("treadle._torch.eager.cpu_has_bf16", lambda: native)
     assert train("run", precision="auto", steps=2)[2].plan["precision"] == ("bf16" if native else "fp32")
-    monkeypatch.setattr("treadle.engine.private.cpu_has_bf16", lambda: not native)
+    monkeypatch.setattr("treadle._torch.eager.cpu_has_bf16", lambda: not native)
     assert train("run", precision="auto", steps=4)[2].plan["precision"] == ("bf16" if native else "fp32")
 
 

@@ -3,7 +3,7 @@
 import pickle
 import random
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any
@@ -96,22 +96,31 @@ class StepSeeds:
             self.body_draws = (random.random(), np.random.random()) != self._expected[2 * step % self.PROBES + 1]
 
 
-@contextmanager
-def fork_rng(*also: Any) -> Iterator[None]:
-    """Put the global generators back afterwards, and those given."""
+def rng_restorer(*also: Any) -> Callable[[], None]:
+    """Returns what puts the global generators, and those given, back to where they are now."""
     python, numpy, backend = random.getstate(), np.random.get_state(), _accelerator_in_use()
     own = [(generator, generator_state(generator)) for generator in (torch.default_generator, *also)]
     device = backend.current_device() if hasattr(backend, "current_device") else 0
     on_device = backend and backend.get_rng_state(device)
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
         for generator, state in own:
             set_generator_state(generator, state)
         if backend:
             backend.set_rng_state(on_device, device)
+
+    return restore
+
+
+@contextmanager
+def fork_rng(*also: Any) -> Iterator[None]:
+    restore = rng_restorer(*also)
+    try:
+        yield
+    finally:
+        restore()
 
 
 def global_state() -> bytes:

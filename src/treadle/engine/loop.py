@@ -1,35 +1,48 @@
 """The training loop. The caller's body is the step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from treadle.data.rng import reseed
-from treadle.engine import signals
+from treadle.engine.between import BetweenSteps
+from treadle.engine.keywords import Keywords
 from treadle.engine.options import Options
 from treadle.engine.profile import Profile
-from treadle.engine.session import Session
+from treadle.engine.setup import set_up
 from treadle.engine.state import State
 from treadle.engine.step import Step
 from treadle.errors import UsageError
 
 
 class Loop:
-    """`with Loop(data, state=...) as loop: for step in loop: ...` begins where the run stopped."""
+    """`with Loop(data, state=...) as loop: for step in loop: ...` begins where the run stopped.
 
-    def __init__(self, data: Any = None, *, state: dict[str, Any], **keywords: Any) -> None:
-        self.state, self._data, self._options = state, data, Options.of(keywords)
-        self._given: dict[str, Any] = {}
-        self._loss: Any = None
+    `state` holds all that is saved. `loss`, if the body has just one, is compared before the run continues.
+    """
+
+    def __init__(
+        self,
+        data: Any = None,
+        *,
+        state: MutableMapping[str, Any],
+        loss: Callable[..., Any] | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
+        self.state, self._data, self._loss, self._options = state, data, loss, Options.of(keywords)
+        if self._options.epochs is None and self._options.steps is None:
+            raise UsageError("give a limit: epochs= or steps= (math.inf runs until stopped)")
         self._ready = False
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            run = self._session = Session(self._data, State(self.state, self._given), self._options, exits, self._loss)
+            parts = self._parts = set_up(self._data, State(self.state), self._loss, self._options, exits)
+            self._between = exits.enter_context(BetweenSteps(parts, self._options))
             self._exits, self._ready = exits.pop_all(), True
-        self.run, self.device, self.precision, self.seed = run.folder.run, run.device, run.precision, run.seed
-        self.rank, self.ranks, self.total, self.say = run.ranks.rank, run.ranks.size, run.total, run.console.say
-        self.outputs = run.folder.path and run.folder.path / "outputs"
+        context, path = parts.context, parts.folder.path
+        self.run, self.outputs, self.total = parts.folder.run, path and path / "outputs", parts.progress.total
+        self.device, self.precision, self.seed, self.say = context.device, context.precision, context.seed, context.say
+        self.rank, self.ranks = context.ranks.rank, context.ranks.size
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -38,58 +51,47 @@ class Loop:
 
     def record(self, values: Mapping[str, Any]) -> None:
         """Write values under the names given: in this step's row, or after the last step in its row."""
-        self._session.ending.amend(dict(values))
+        self._parts.finish.amend(dict(values))
 
     def __iter__(self) -> Iterator[Step]:
         if not self._ready:
             raise UsageError("a Loop is iterated once, inside its `with`")
-        self._ready = False
-        return Profile(self._session, self._exits).around(self._steps()) if self._options.profile else self._steps()
+        self._ready, timer = False, self._parts.context.timer
+        return timer.around(self._steps()) if isinstance(timer, Profile) else self._steps()
 
     def _steps(self) -> Iterator[Step]:
-        run = self._session
-        if not run.finished:
-            run.status.begin()
-            run.status.write("training")
-            self._between(run.event("resume" if run.resumed else "start"))
-        while not run.finished:
-            step = run.next_step()
-            run.rates.before_step(step, run.total)
-            run.hooks.before_step(step, run.seed, self.rank)
-            run.seeds.before(step.number)
-            run.updates.step = step
+        parts, between = self._parts, self._between
+        progress, feed, hooks, updates, ranks = (
+            parts.progress,
+            parts.feed,
+            parts.hooks,
+            parts.updates,
+            parts.context.ranks,
+        )
+        update_ema = parts.context.timer.timed("optimizer", parts.ema.update)
+        if not progress.finished:
+            between.begin()
+        while not progress.finished:
+            epoch = feed.epoch + 1
+            batch, counts = parts.next_batch()
+            step = Step(parts.actions, progress, progress.step + 1, epoch, feed.ended, batch, counts)
+            parts.learning_rates.before_step(step, progress.total)
+            hooks.before_step(step)
+            parts.seeds.before(step.number)
+            updates.current = step
             yield step
-            run.updates.step = None
-            run.seeds.after(step.number)
-            run.updates.guard.end_step()
-            if run.buffers:
-                run.ranks.copy_first(run.buffers)
-            run.number, run.epoch = step.number, step.epoch
+            skipped = updates.end_step(step)
+            parts.seeds.after(step.number)
+            if ranks.size > 1:
+                ranks.broadcast(parts.state.named_buffers().values())
+            progress.step, progress.epoch = step.number, step.epoch
             step.events = {"step", "epoch"} if step.ends_epoch else {"step"}
-            if run.average.decay and run.updates.skipped != step.number:
-                run.average.update()
-            for hook in run.hooks.after:
+            if parts.ema.decay:
+                update_ema(skipped)
+            for hook in hooks.after:
                 hook(step)
-            for schedule in run.rates.distinct:
-                schedule.after_step(step, run.ranks.gather)
-            if not run.is_quiet(step):
-                self._between(step)
-        reseed("end", run.seed, self.rank)  # for what follows the `for`, whether or not this process took a step
-
-    def _between(self, step: Step) -> None:
-        """Validate, log, and then finish, save or stop."""
-        run = self._session
-        run.agree(step)
-        records = run.recorder.due(step)
-        if run.stopping or run.at_limit():
-            return run.ending.finish(step, records)
-        if records:
-            run.recorder.write(run.recorder.stamped(step, records), shown="validation" in step.events)
-        if (run.save_due(step) or run.signal or "best" in step.events) and run.saver.step != step.number:
-            run.saver.save()
-            run.agree(step)
-        if run.signal:
-            run.wait_for_save()
-            run.console.say(f"Stopped by a signal at step {step.number}.")
-            raise signals.ending(run.signal)
-        run.look_ahead()
+            for schedule in parts.learning_rates.distinct:
+                schedule.after_step(step, ranks.gather)
+            if between.may_be_due(step):
+                between(step)
+        reseed("end", self.seed, self.rank)  # for what follows the `for`, whether or not this process took a step

@@ -1,20 +1,22 @@
-"""The keywords of `Loop` and `fit`, checked before any work."""
+"""The keywords of `Loop` and `fit` with their defaults, checked before any work. `keywords` describes them."""
 
 import difflib
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
 import torch
 
+from treadle._torch import eager
+from treadle.engine.keywords import Keywords
 from treadle.errors import UsageError
 from treadle.metrics.triggers import Every, On, as_trigger
 
-PRECISIONS = ("fp32", "bf16", "fp16", "auto")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "auto")
 
 
 @dataclass(kw_only=True)
@@ -25,7 +27,10 @@ class Options:
     seed: int | None = None
     batch_size: int | None = None
     accumulate: int = 1
+    micro_batch_size: int | Literal["auto"] | None = None
     shuffle: bool = True
+    drop_last: bool = False
+    collate: Callable[[Any], Any] | None = None
     workers: int = 0
     valid: Any = None
     score: Callable[[Any], Any] | None = None
@@ -33,6 +38,9 @@ class Options:
     clip: float | Mapping[Any, float | None] | None = None
     precision: str = "fp32"
     compile: bool | Literal["auto"] = "auto"
+    channels_last: bool | Literal["auto"] = "auto"
+    plain: bool = False
+    keep_modes: bool = False
     device: str | torch.device | None = None
     deterministic: bool = True
     log: Any = 50
@@ -52,16 +60,14 @@ class Options:
     allow: Sequence[str] = ()
 
     @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "Options":
-        known = [field.name for field in fields(cls)]
+    def of(cls, keywords: Mapping[str, Any], known: Collection[str] = Keywords.__annotations__) -> "Options":
         for name in keywords.keys() - known:
             near = difflib.get_close_matches(name, known, n=1)
-            raise UsageError(f"there is no keyword {name!r}" + (f"; did you mean {near[0]}?" if near else ""))
+            hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(known)}"
+            raise UsageError(f"there is no keyword {name!r} here; {hint}")
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        if self.epochs is None and self.steps is None:
-            raise UsageError("give a limit: epochs= or steps= (math.inf runs until stopped)")
         for name in ("epochs", "steps"):
             if getattr(self, name) != math.inf:
                 self._whole(name, 1)
@@ -69,11 +75,20 @@ class Options:
             self._whole(name, least)
         if self.keep != "all":
             self._whole("keep", 1)
-        check_precision(self.precision)
-        if self.compile not in (True, False, "auto"):
-            raise UsageError(f'compile must be True, False or "auto", not {self.compile!r}')
-        if not isinstance(self.profile, bool):
-            raise UsageError(f"profile must be True or False, not {self.profile!r}")
+        if self.micro_batch_size != "auto":
+            self._whole("micro_batch_size", 1)
+        if self.precision not in PRECISIONS:
+            raise UsageError(f"precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}")
+        for name in ("profile", "plain", "drop_last", "keep_modes"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise UsageError(f"{name} must be True or False, not {value!r}")
+        self.plain |= not eager.COMPLETE
+        for name in ("compile", "channels_last"):
+            if (value := getattr(self, name)) not in (True, False, "auto"):
+                raise UsageError(f'{name} must be True, False or "auto", not {value!r}')
+            setattr(self, name, False if self.plain else value)
+        if self.collate is not None and not callable(self.collate):
+            raise UsageError(f"collate must be a function from a list of samples to a batch, not {self.collate!r}")
         if self.average is not None and not (isinstance(self.average, Real) and 0 < self.average < 1):
             raise UsageError(f"average must be a decay between 0 and 1, such as 0.999, not {self.average!r}")
         for clip in self.clip.values() if isinstance(self.clip, Mapping) else [self.clip]:
@@ -101,11 +116,6 @@ class Options:
         if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < least:
             raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
         setattr(self, name, int(value))  # type: ignore[call-overload]
-
-
-def check_precision(precision: str) -> None:
-    if precision not in PRECISIONS:
-        raise UsageError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
 
 
 def listed(value: Any) -> list[Any]:

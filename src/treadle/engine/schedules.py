@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each gives a factor on the optimizer's own rates; `floor` is the least factor."""
+"""Learning-rate schedules. Each gives a factor on the optimizer's own learning rates; `floor` is the least factor."""
 
 import copy
 import math
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from treadle._torch import eager
 from treadle.engine.best import score_of
 from treadle.engine.checkpoint.code import digest
 from treadle.errors import UsageError
@@ -28,7 +29,7 @@ class Schedule:
         return copy.copy(self)
 
     def factor_at(self, step: Any, total: Any) -> float | None:
-        """The factor for a step that is about to run, or None if the schedule has set the rates itself."""
+        """The factor for a step that is about to run, or None if the schedule has set the learning rates itself."""
         raise NotImplementedError
 
     def after_step(self, step: Any, gather: Gather) -> None:
@@ -57,7 +58,9 @@ class Cosine(Schedule):
 
     def __post_init__(self) -> None:
         if not (self.warmup >= 0 and 0 <= self.floor <= 1):
-            raise UsageError(f"{self} needs a warmup of at least 0, and a floor from 0 to 1 (a share of the rate)")
+            raise UsageError(
+                f"{self} needs a warmup of at least 0, and a floor from 0 to 1 (a share of the learning rate)"
+            )
 
     def factor_at(self, step: Any, total: Any) -> float:
         warmup = round(self.warmup * total if self.warmup < 1 else self.warmup)
@@ -90,7 +93,7 @@ class OfProgress(Schedule):
 
 @dataclass
 class Plateau(Schedule):
-    """Multiply the rate by `factor` once more than `patience` validations in a row bring no new best."""
+    """Multiply the learning rate by `factor` once more than `patience` validations in a row bring no new best."""
 
     metric: str = "min:valid/loss"
     patience: int = 2
@@ -116,7 +119,7 @@ class Plateau(Schedule):
 
 @dataclass
 class Stall(Schedule):
-    """Multiply the rate by `factor` when the last `window` values of `metric` show no fall, by the slope test.
+    """Multiply the learning rate by `factor` when the last `window` values of `metric` show no fall, by the slope test.
 
     The metric is one of each step's values, or a validation score such as "valid/loss".
     With `cuts`, the stall after that many cuts finishes the run.
@@ -149,7 +152,7 @@ class Stall(Schedule):
             return
         name = self.name.removeprefix("train/")
         if (value := step.values.get(name)) is not None:
-            mean = join([as_aggregate(name, value, step.samples)], name)
+            mean = join([as_aggregate(name, value, step.count_of(value))], name)
             self._waiting.append((0, 0) if step.samples == 0 else mean.parts if type(mean) is Mean else (mean.value, 1))
             self._seen = True
         if step.number % max(1, self.window // 200):
@@ -216,7 +219,7 @@ def described(scheduler: Any) -> dict[str, Any]:
     return {name: value for name, value in scheduler.state_dict().items() if name not in ("base_lrs", "_last_lr")} | {
         "type": type(scheduler).__name__,
         "lr_lambdas": [digest(function, outside=True) for function in getattr(scheduler, "lr_lambdas", ())] or None,
-        "_schedulers": dict(enumerate(map(described, getattr(scheduler, "_schedulers", ())))),
+        "_schedulers": dict(enumerate(map(described, eager.chained_schedulers(scheduler)))),
     }
 
 

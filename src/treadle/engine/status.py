@@ -3,32 +3,32 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from treadle.display.console import Console
+from treadle.engine.best import Best
+from treadle.engine.context import Progress, Resume
+from treadle.runs.folder import Folder
 from treadle.runs.run import STATUS
-
-if TYPE_CHECKING:
-    from treadle.engine.session import Session
 
 TICK_SECONDS, WRITE_SECONDS = 0.2, 1.0
 
 
 class Status:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
+    def __init__(self, progress: Progress, best: Best, folder: Folder, console: Console) -> None:
+        self._progress, self._best, self._folder, self._console = progress, best, folder, console
         self.word = "loading"
         self.error: str | None = None
-        self.seconds_before = 0.0
-        """The time that earlier processes spent on the run."""
-        self.next_tick = 0.0
-        self._next_write = 0.0
+        self.metrics: dict[str, Any] = {}
+        """The latest value of each name."""
+        self.next_tick = self._next_write = self._measured = 0.0
+        self._seconds_before = 0.0  # in earlier processes
         self._speed: float | None = None
-        self._measured = 0.0
         self.begin()
 
     def begin(self) -> None:
         self._start = time.monotonic()
-        self._mark = (self._session.number, 0.0)  # the step and the clock when the speed was last taken
+        self._mark = (self._progress.step, 0.0)  # the step and the clock when the speed was last taken
 
     def clock(self) -> float:
         return time.monotonic() - self._start
@@ -42,30 +42,31 @@ class Status:
 
     def times(self) -> dict[str, float | None]:
         self._measure(min(WRITE_SECONDS, self._measured))
-        return {"time/seconds": round(self.seconds_before + self.clock(), 3), "time/steps_per_second": self._speed}
+        return {"time/seconds": round(self.state_dict(), 3), "time/steps_per_second": self._speed}
 
     def _measure(self, least_seconds: float) -> None:
-        steps, seconds = self._session.number - self._mark[0], self.clock() - self._mark[1]
-        if steps and seconds > least_seconds and not self._session.finished:  # a final test is no part of a step
+        steps, seconds = self._progress.step - self._mark[0], self.clock() - self._mark[1]
+        if steps and seconds > least_seconds and not self._progress.finished:  # a final test is no part of a step
             self._measured += seconds
-            self._speed, self._mark = float(f"{steps / seconds:.4g}"), (self._session.number, self.clock())
+            self._speed, self._mark = float(f"{steps / seconds:.4g}"), (self._progress.step, self.clock())
 
     def refresh(self) -> dict[str, Any]:
         """Bring the copy in memory up to date."""
-        session = self._session
-        left = session.total - session.number if session.total and self.word == "training" else None
-        status = session.folder.run._documents[STATUS] = {
+        progress = self._progress
+        left = progress.total - progress.step if progress.total and self.word == "training" else None
+        status = {
             "status": self.word,
-            "step": session.number,
-            "total": session.total,
-            "epoch": session.epoch,
-            "metrics": session.recorder.metrics,
-            "best": session.recorder.best.found,
+            "step": progress.step,
+            "total": progress.total,
+            "epoch": progress.epoch,
+            "metrics": self.metrics,
+            "best": self._best.found,
             "speed": self._speed,
             "seconds_left": round(left / self._speed, 1) if left and self._speed else None,
             "updated": time.time(),
             "error": self.error,
         }
+        self._folder.remember(STATUS, status)
         return status
 
     def tick(self) -> bool:
@@ -73,7 +74,7 @@ class Status:
         now = self.clock()
         self.next_tick = now + TICK_SECONDS
         self._measure(WRITE_SECONDS)
-        self._session.console.progress(self.refresh())
+        self._console.progress(self.refresh())
         if now < self._next_write:
             return False
         self._next_write = now + WRITE_SECONDS
@@ -82,4 +83,11 @@ class Status:
 
     def write(self, word: str) -> None:
         self.word = word
-        self._session.folder.write(STATUS, self.refresh(), durable=word not in ("loading", "training"))
+        self._folder.write(STATUS, self.refresh(), durable=word not in ("loading", "training"))
+
+    def state_dict(self) -> float:
+        """The seconds that the run has taken."""
+        return self._seconds_before + self.clock()
+
+    def load_state_dict(self, state: float, resume: Resume) -> None:
+        self._seconds_before = state

@@ -1,154 +1,210 @@
 """All of a run's updates. Each is planned at its first call, which runs eagerly."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from treadle.data.batches import parts_of
-from treadle.engine import plan
-from treadle.engine.backward import Loss, gradients_of
-from treadle.engine.capture import Capture
-from treadle.engine.checking import undone_on_error
-from treadle.engine.gradients import Guard
-from treadle.engine.kernels import Kernels
-from treadle.engine.options import per_optimizer
-from treadle.engine.plan import Census
-from treadle.engine.update import Update
+from treadle.engine.backend import device as devices
+from treadle.engine.checkpoint.record import Record
+from treadle.engine.context import Context, Progress, Resume, StepRecord
+from treadle.engine.options import Options, per_optimizer
+from treadle.engine.state import State
+from treadle.engine.update.backward import Loss, Pass, Piece
+from treadle.engine.update.checks import Checks
+from treadle.engine.update.gradients import gradients_of
+from treadle.engine.update.manual import ManualStep
+from treadle.engine.update.micro_batches import MicroBatches
+from treadle.engine.update.plan import TOO_SHORT, Plan, shape_of
+from treadle.engine.update.update import Update
 from treadle.errors import UsageError
-from treadle.metrics.values import Values
-from treadle.runs.weights import is_sharded
-
-if TYPE_CHECKING:
-    from treadle.engine.session import Session
-    from treadle.engine.step import Step
 
 
 class Updates:
-    def __init__(self, session: "Session") -> None:
-        self._session, self._options, self._state = session, session.options, session.state
-        self.device, self.precision, self.ranks = session.device, session.precision, session.ranks
-        self.guard = Guard(self.device)
-        self.wants_norm = any(monitor.needs_gradient_norm for monitor in session.hooks.monitors)
-        self.step: Step | None = None
+    def __init__(
+        self,
+        context: Context,
+        options: Options,
+        state: State,
+        progress: Progress,
+        record: Record,
+        *,
+        wants_norm: bool,
+        may_end_early: bool,
+        halvings: list[list[int]],
+        paused: Callable[[], Any],
+    ) -> None:
+        """`halvings` are those of micro-batches in earlier processes. What runs inside `paused` is no training time."""
+        self._context, self._options, self._state, self._progress = context, options, state, progress
+        self._record, self._wants_norm, self._may_end_early, self._paused = record, wants_norm, may_end_early, paused
+        self._checks = Checks(context.device, context.plain)
+        self.micro_batches = MicroBatches(
+            options.micro_batch_size, context, state.is_sharded, halvings, state.snapshot, self.write_plans
+        )
+        self.channels_last = False
+        self.current: StepRecord | None = None
         """The step whose body is running."""
-        self.skipped = 0
-        """The last step that overflowed in fp16."""
-        self._clips = per_optimizer("clip", self._options.clip, self._state.optimizers)
+        self._clips = per_optimizer("clip", options.clip, state.optimizers)
         self._each: dict[Optimizer, Update] = {}
-        self._ready: dict[Any, Update] = {}
-        self._census: Census | None = None
+        self._manual: list[ManualStep] = []
+        self._ready: dict[Any, Callable[..., Pass]] = {}
         self._used: set[str] = set()
-        for optimizer in self._state.optimizers.values():
-            self._add(optimizer)
+        self._announced: set[str] = set()
+        self._last_step = 0
+        self._exits = ExitStack()
+        with self._exits as exits:
+            for optimizer in state.optimizers.values():
+                self._add(optimizer)
+            self._exits = exits.pop_all()
 
     def _add(self, optimizer: Optimizer) -> Update:
         name = next((name for name, each in self._state.optimizers.items() if each is optimizer), None)
         if name is None:
-            raise UsageError(
-                f"this {type(optimizer).__name__} is not an optimizer of the state, so it would not be saved"
-            )
+            kind = type(optimizer).__name__
+            raise UsageError(f"this {kind} is not an optimizer of the state, so it would not be saved")
         self._state.check_optimizer(name, optimizer)
-        clip = self._clips.get(name, self._options.clip if isinstance(self._options.clip, int | float) else None)
-        self._each[optimizer] = Update(name, optimizer, clip, self)
-        return self._each[optimizer]
+        update = self._each[optimizer] = Update(
+            name, optimizer, self._clips[name], self._context, self._checks, self.micro_batches, self._wants_norm
+        )
+        self._exits.callback(update.close)
+        grad_scaler = bool(self._state.of_type(torch.amp.GradScaler))
+        self._manual.append(ManualStep(update, self._context, lambda: self.current, grad_scaler))
+        self._exits.enter_context(self._manual[-1].hooks)
+        return update
 
-    def of(self, optimizer: Optimizer, loss: Loss) -> Callable[..., Values]:
-        """What to call for this update, with the step, the loss, the batch, its samples and whether to step."""
+    def run(self, step: StepRecord, optimizer: Optimizer, loss: Loss, pieces: list[Piece], stepping: bool) -> Any:
+        """Returns the pass, and in fp16 whether it was skipped, which only rank 0 counts."""
         key = (optimizer, getattr(loss, "__code__", None))
-        return self._ready.get(key) or partial(self._first_call, self._each.get(optimizer) or self._add(optimizer), key)
+        update = self._ready.get(key) or partial(
+            self._first_call, self._each.get(optimizer) or self._add(optimizer), key
+        )
+        self._last_step = step.number
+        found, own = update(step, loss, pieces, stepping), self._each[optimizer]
+        return found, own.overflow & (self._context.ranks.rank == 0) if own.scaler else None
 
     def _first_call(
-        self, update: Update, key: Any, step: "Step", loss: Loss, batch: Any, samples: list[int | None], stepping: bool
-    ) -> Values:
+        self, update: Update, key: Any, step: StepRecord, loss: Loss, pieces: list[Piece], stepping: bool
+    ) -> Pass:
         """This process's first call with this loss, which may follow a resume."""
-        session, made = self._session, update.plan.made
         if not callable(loss):
             raise UsageError(f"an update needs the loss as a function of the batch, not as a {type(loss).__name__}")
-        session.record.use_loss(update.name, loss)
-        if not hasattr(update, "kernels"):
-            modules = self._state.modules.values() if update.plan.channels_last or not made else ()
-            strict = self.device.type == "cuda" and self._options.deterministic and update.plan.strict
-            update.kernels = Kernels(modules, self.device, self.precision, strict, session.console.say)
-            self._used.add(update.name)
-            if made:
-                self._announce(update)
-        values = (update if made else partial(self._plan, update))(step, loss, batch, samples, stepping)
-        self._ready[key] = update
-        return values
+        self._record.use_loss(update.name, loss)
+        self._used.add(update.name)
+        update.backward.expect_new_loss(alone=len(self._each) == 1, sharded=self._state.is_sharded)
+        if update.plan.made and update.name not in self._announced:
+            self._announce(update)
+        found = (update if update.plan.made else partial(self._plan, update))(step, loss, pieces, stepping)
+        self._ready[key] = self._context.timer.timed("optimizer", update)
+        return found
 
-    def _plan(
-        self, update: Update, step: "Step", loss: Loss, batch: Any, samples: list[int | None], stepping: bool
-    ) -> Values:
-        session, wanted, chosen = self._session, self._options.compile, update.plan
-        chosen.whole_backward = any(
-            is_sharded(p) for module in self._state.modules.values() for p in module.parameters()
-        )
-        chosen.nominal = max(1, sum(self.ranks.gather(sum(count or 0 for count in samples))))
-        chosen.shape = plan.shape_of(parts_of(batch)[0])
-        left = None if session.total is None else session.total - step.number
-        calls = None if left is None else left * len(samples)
-        self._census = census = Census() if plan.needs_census(wanted, calls) and not chosen.whole_backward else None
-        values = update(step, loss, batch, samples, stepping)
-        chosen.channels_last = update.kernels.channels_last
-        if not gradients_of(update.lists.trainable) and self.skipped != step.number:
+    def _plan(self, update: Update, step: StepRecord, loss: Loss, pieces: list[Piece], stepping: bool) -> Pass:
+        context, wanted, plan, total = self._context, self._options.compile, update.plan, self._progress.total
+        plan.nominal = max(1, sum(context.ranks.gather(sum(samples or 0 for _, samples in pieces))))
+        plan.channels_last, plan.why = self.channels_last, self._eager_only()
+        left, counter = None if total is None else total - step.number, None
+        if not plan.why:
+            from treadle.engine.compile import policy
+
+            counter = policy.counter_for(wanted, None if left is None else left * len(pieces))
+        plan.shape = shape_of(self.micro_batches.split(step.number, pieces)[0][0])
+        found = update(step, loss, pieces, stepping, counter)
+        if not gradients_of(update.fused.trainable) and not (update.scaler and update.overflow):
             unreached = f"depends on no trainable parameter of {update.name!r}: is it detached, or of another model?"
-            if update.lists.trainable and len(self._each) == 1:
+            if update.fused.trainable and len(self._each) == 1:
                 raise UsageError(f"the loss {unreached}")
-            session.console.say(f"Note: at step {step.number} the loss {unreached}")  # its turn may come later
-        if chosen.whole_backward:
-            chosen.why = "sharded or reentrantly checkpointed models are not compiled"
-        else:
-            decide = partial(plan.decide, wanted, census, self.device, step.number, left, session.may_end_early)
-            chosen.compile_from, chosen.why = self.ranks.lead(decide)
-        chosen.made = True
+            context.say(f"Note: at step {step.number} the loss {unreached}")  # its turn may come later
+        plan.why = plan.why or context.ranks.on_rank0(lambda: update.backward.eager_only)
+        if not plan.why:
+            decide = partial(policy.decide, wanted, counter, context.device, step.number, left, self._may_end_early)
+            plan.compile_from, plan.why = context.ranks.on_rank0(decide)
+        plan.made = True
         self._announce(update)
-        return values
+        return found
 
-    @contextmanager
-    def first_pass(self) -> Iterator[None]:
-        """The pass that is counted for the plan. If it fails, it has changed nothing."""
-        with undone_on_error(self._state.buffers()), self._census or nullcontext():
-            yield
+    def _eager_only(self) -> str:
+        if self._context.plain:
+            return "plain=True"
+        if not self._options.compile:
+            return "compile=False"
+        if self._state.is_spread(self._context.device):
+            return "a model that is sharded or spread over devices is not compiled"
+        return "" if self._context.device.type in devices.TESTED else "only the CPU and CUDA are compiled for"
 
     def _announce(self, update: Update) -> None:
-        if update.plan.compile_from and not update.capture:
+        context, device = self._context, self._context.device
+        if update.plan.compile_from and not update.compiled:
+            from treadle.engine.compile.update import CompiledUpdate
+
             compiling = partial(self._compiling, update)
-            update.capture = Capture(update.plan, self.device, self._options.deterministic, compiling)
-        self._session.announce_plan(update.name if len(self._each) > 1 else "", update.plan)
+            update.compiled = CompiledUpdate(update, context, self._options.deterministic, compiling)
+        facts = [f"{context.ranks.size} ranks"] * (context.ranks.size > 1)
+        facts += [f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else devices.name_of(device)]
+        name = f" for {update.name}" * (len(self._each) > 1)
+        context.say(f"Plan{name}: {', '.join(facts)}, {context.precision}, {update.plan}.")
+        if not self._announced:
+            for hint in devices.hints(device, context.precision):
+                context.say(hint)
+        self._announced.add(update.name)
+        self.write_plans()
 
     @contextmanager
     def _compiling(self, update: Update) -> Iterator[None]:
-        with self._session.status.paused():
+        with self._paused(), self._context.timer.span("compiling"):
             yield
         if not update.plan.compile_from:
             self._announce(update)
 
-    def refreshed(self) -> set[Tensor]:
+    def write_plans(self) -> None:
+        shown = ("channels_last", "compile_from", "why")
+        plans = {name: {key: plan[key] for key in shown} for name, plan in self._plans().items()}
+        self._record.write(plans)
+
+    def end_step(self, step: StepRecord) -> Any:
+        """Returns whether fp16 has skipped an update of this step, which may be a flag on the device."""
+        self.current, skipped = None, None
+        for update, manual in zip(self._each.values(), self._manual, strict=True):
+            manual.end_step(step)
+            if update.scaler and update.overflow is not None:
+                skipped = update.overflow if skipped is None else skipped | update.overflow
+                update.overflow = None
+        self._checks.end_step()
+        return skipped
+
+    def has_stepped(self, step: int) -> bool:
+        return step in (self._last_step, *(manual.last_step for manual in self._manual))
+
+    def sync(self) -> None:
+        """Raise what the device has found. Call this before anything is logged, validated, saved or returned."""
+        self._checks.sync(self._progress.step)
+        for update in self._each.values():
+            if update.scaler:
+                update.scaler.sync(self._progress.step)
+
+    def cleared_gradients(self) -> set[Tensor]:
         """The parameters whose gradients each update clears."""
         used = [update.optimizer for update in self._each.values() if update.name in self._used]
         return {parameter for optimizer in used for group in optimizer.param_groups for parameter in group["params"]}
 
-    def plans(self) -> dict[str, Any]:
+    def _plans(self) -> dict[str, Any]:
         return {update.name: asdict(update.plan) for update in self._each.values() if update.plan.made}
 
     def state_dict(self) -> dict[str, Any]:
-        scalers = {update.name: vars(update.scaler) for update in self._each.values() if update.scaler}
-        return {"plans": self.plans(), "scalers": scalers, "used": self._used}
+        scalers = {update.name: update.scaler.state_dict() for update in self._each.values() if update.scaler}
+        return {"plans": self._plans(), "scalers": scalers, "used": self._used}
 
-    def load_state_dict(self, state: dict[str, Any], keep_plans: bool, longer: bool) -> None:
+    def load_state_dict(self, state: dict[str, Any], resume: Resume) -> None:
         self._used = state["used"]
         for update in self._each.values():
-            if update.scaler:
-                vars(update.scaler).update(state["scalers"].get(update.name, {}))
+            if update.scaler and update.name in state["scalers"]:
+                update.scaler.load_state_dict(state["scalers"][update.name])
             saved = state["plans"].get(update.name)
-            if saved and keep_plans and not (longer and saved["why"] == plan.TOO_SHORT):
-                vars(update.plan).update(saved)
+            if saved and resume.same_machine and (resume.same_length or saved["why"] != TOO_SHORT):
+                vars(update.plan).update({name: saved[name] for name in asdict(Plan()) if name in saved})
 
     def close(self) -> None:
-        for update in self._each.values():
-            update.close()
+        self._exits.close()

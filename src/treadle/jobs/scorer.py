@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.data.adapters import as_source
 from treadle.engine.best import score_of
-from treadle.engine.scoring import Sets, evaluate
+from treadle.engine.evaluate import Sets, evaluate
 from treadle.errors import UsageError
 from treadle.jobs.rules import Rules, Scores
 from treadle.metrics.plateau import has_stalled

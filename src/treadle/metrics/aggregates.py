@@ -118,7 +118,7 @@ class Stack(Aggregate):
 class Each(Aggregate):
     """A bare value: each of its elements is an observation of the given weight. It is summed only when joined."""
 
-    def __init__(self, value: Any, weight: int) -> None:
+    def __init__(self, value: Any, weight: Any) -> None:
         self.parts = (value, weight)
         self.then = None
 
@@ -128,10 +128,11 @@ class Each(Aggregate):
         if len({getattr(value, "shape", ()) for value in values}) > 1:
             return Mean.join([cls.join([item]) for item in items])
         rows = stacked(values)
-        if len(set(weights)) == 1:
+        if type(weights[0]) is int and weights[0] and len(set(weights)) == 1:
             return Mean(rows.sum() * weights[0], rows.numel() * weights[0])
-        rows = rows.reshape(len(values), rows.numel() // len(values))
-        return Mean(rows.sum(1) @ stacked(weights).to(rows.device), rows.shape[1] * sum(weights))
+        rows, counts = rows.reshape(len(values), -1), stacked(weights).to(rows.device, non_blocking=True)
+        totals = torch.where(counts == 0, 0, rows.sum(1) * counts)  # a mean over nothing is NaN
+        return Mean.of([totals.sum(), rows.shape[1] * counts.sum()])
 
 
 class MetricStates(Aggregate):

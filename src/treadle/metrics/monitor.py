@@ -11,7 +11,7 @@ from torch.linalg import vector_norm
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Aggregate, Last
 from treadle.metrics.triggers import Alarm
-from treadle.metrics.values import frozen, join_parts
+from treadle.metrics.values import frozen, join_values
 from treadle.metrics.window import Gather, Window, plain
 from treadle.trees import on_tensors
 
@@ -152,13 +152,14 @@ class Monitor:
             self._unseen.discard(watch.name)
             if value is None:
                 continue
+            count = step.count_of(value)
             if watch.scheme is not None:
                 value = watch.scheme(value.value if isinstance(value, Aggregate) else value)
             elif callable(watch.of) and not isinstance(value, Aggregate):
                 value = Last(value)
             # A rank with no samples in this step must still replace its latest value, or the stale one could win.
             unweighted = type(value) is Last or (step.samples is None and watch.of in self._norms)
-            self._window.add(watch.name, value, 1 if unweighted else step.samples)
+            self._window.add(watch.name, value, 1 if unweighted else count)
         for quantity, required in zip(self.quantities, self._required, strict=True):
             values = [self._whole(watch, step) for watch in required]
             if all(value is not None for value in values):
@@ -215,8 +216,8 @@ class Monitor:
         if self._gather is None or callable(watch.of) or watch.of in self._norms:
             return value
         sent = value.of(on_tensors(torch.Tensor.cpu, value.parts)) if isinstance(value, Aggregate) else value
-        shares, samples = zip(*self._gather((on_tensors(torch.Tensor.cpu, sent), step.samples)), strict=True)
-        whole = join_parts([{watch.name: share} for share in shares], samples)[watch.name]
+        shares = self._gather(on_tensors(torch.Tensor.cpu, (sent, step.count_of(value))))
+        whole = join_values(watch.name, [share for share in shares if share[1] != 0] or [(sent, 1)])
         return whole.of(whole.parts, value.then) if isinstance(value, Aggregate) else whole
 
     def _full(self, name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from treadle._torch import eager
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Aggregate, Each, Mean, join, stacked
 from treadle.metrics.torchmetrics import is_metric, take_state
@@ -57,7 +58,7 @@ def need_samples(samples: int | None, name: str) -> int:
 def frozen(value: Any) -> Any:
     """A value cut off from the graph, and from any tensor that is later changed in place."""
     if isinstance(value, torch.Tensor):
-        fresh = value.grad_fn is not None and value._base is None
+        fresh = value.grad_fn is not None and not eager.is_view(value)
         return value.detach() if fresh else value.detach().clone() if value.requires_grad else value.clone()
     if isinstance(value, Aggregate):
         return value.of([frozen(part) for part in value.parts], value.then)
@@ -68,7 +69,7 @@ def frozen(value: Any) -> Any:
     return take_state(value) if is_metric(value) else value
 
 
-def as_aggregate(name: str, value: Any, samples: int | None) -> Aggregate:
+def as_aggregate(name: str, value: Any, samples: Any) -> Aggregate:
     if isinstance(value, torch.Tensor):
         return Each(value, 1 if value.ndim else need_samples(samples, name))
     if isinstance(value, Aggregate):
@@ -78,28 +79,16 @@ def as_aggregate(name: str, value: Any, samples: int | None) -> Aggregate:
     raise UsageError(f"{name!r} is a {type(value).__name__}; a value is a number, a tensor, an aggregate or a Carry")
 
 
-def join_parts(parts: Sequence[Values], samples: Sequence[int | None]) -> Values:
-    """The values of a step's batches, as those of one joined batch would be."""
-    real = [(values, count) for values, count in zip(parts, samples, strict=True) if count != 0] or [(parts[0], 1)]
-    joined = {}
-    for name in dict.fromkeys(name for values, _ in real for name in values):
-        found = [(values[name], count) for values, count in real if values.get(name) is not None]
-        if not found or not isinstance(found[0][0], JOINABLE):
-            joined[name] = found[-1][0] if found else None
-        elif isinstance(found[0][0], Aggregate):
-            joined[name] = join([as_aggregate(name, *pair) for pair in found], name)
-        else:
-            joined[name] = _join_bare(name, found)
-    return joined
-
-
-def _join_bare(name: str, found: list[tuple[Any, int | None]]) -> torch.Tensor:
+def join_values(name: str, found: Sequence[tuple[Any, Any]]) -> Any:
+    """The value that one joined batch would have, from each batch's value and count."""
     values, counts = zip(*found, strict=True)
+    if not isinstance(values[0], JOINABLE):
+        return values[-1]
     axes = {value.ndim if isinstance(value, torch.Tensor) else None for value in values}
     if all(axes):
         alike = len({value.shape[1:] for value in values}) == 1
         return torch.cat(values if alike else [value.flatten() for value in values])
-    if axes == {0} and len(set(counts)) == 1 and counts[0]:
+    if axes == {0} and type(counts[0]) is int and len(set(counts)) == 1 and counts[0]:
         return stacked(values).mean()
-    total, count = join([as_aggregate(name, *pair) for pair in found], name).parts
-    return total / count
+    joined = join([as_aggregate(name, *pair) for pair in found], name)
+    return joined if isinstance(values[0], Aggregate) else joined.parts[0] / joined.parts[1]

@@ -29,18 +29,22 @@ class Window:
         self._thens: dict[str, Then] = {}
         self._remembered: dict[str, Any] = {}  # results for names whose `then` has not been seen since a resume
 
-    def add(self, name: str, value: Any, samples: int | None) -> None:
-        """A plain tensor on the CPU is read at once. Any other value must be `frozen`."""
-        if type(value) is torch.Tensor and value.is_cpu and samples != 0:
+    def add(self, name: str, value: Any, samples: Any) -> None:
+        """A plain tensor on the CPU is read at once. Any other value must be `frozen`.
+
+        `samples` is what a single number weighs. It may be a tensor on the number's device.
+        """
+        counts = type(samples) is torch.Tensor or samples != 0
+        if type(value) is torch.Tensor and value.is_cpu and counts:
             if axes := value.ndim:
                 count = value.numel()
                 return self._tally(name, sum(value.tolist()) if axes == 1 and count <= LISTED else _sum(value), count)
-            if samples:
+            if samples := plain(samples):
                 return self._tally(name, value.item() * samples, samples)
         item = as_aggregate(name, value, samples)
         if item.then is not None:
             self._thens[name] = item.then
-        if samples == 0:  # filler
+        if not counts:  # filler, or all masked
             return
         if type(item) is Mean and all(map(_is_one_number, item.parts)):
             return self._tally(name, *map(plain, item.parts))

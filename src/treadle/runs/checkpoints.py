@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +19,7 @@ FOLDER, MANIFEST, STATE = "checkpoints", "manifest.json", "state.pt"
 START = ".start"
 """The state before the first step. It stays until there is a checkpoint."""
 WEIGHTS, FROZEN, EXTRA, RAW = ".safetensors", ".frozen.safetensors", ".extra.pt", ".raw.safetensors"
+RAW_EXTRA = ".raw.extra.pt"
 REPLACED = ".replaced-"
 
 
@@ -39,9 +40,19 @@ def file_name(module: str, suffix: str) -> str:
     return quote(module, safe="").replace(".", "%2E") + suffix
 
 
-def write(target: Path, files: Mapping[str, Any], linked: Mapping[str, Path], facts: dict[str, Any]) -> None:
-    """`linked` names the files that are unchanged, each with the checkpoint that has it."""
+def write(
+    target: Path,
+    files: Mapping[str, Any],
+    linked: Mapping[str, Path],
+    facts: dict[str, Any],
+    check: Callable[[], None] = lambda: None,
+) -> None:
+    """`linked` names the files that are unchanged, each with the checkpoint that has it.
+
+    `check` raises if the folder is no longer this process's to write.
+    """
     draft = target.with_name(".draft")
+    check()
     draft.mkdir(parents=True)
     try:
         listed = {name: _store(draft / name, content) for name, content in files.items()}
@@ -55,11 +66,13 @@ def write(target: Path, files: Mapping[str, Any], linked: Mapping[str, Path], fa
         (draft / MANIFEST).write_text(json.dumps(facts | {"sha256": _seal(facts)}, indent=1))
         sync(draft / MANIFEST)
         sync(draft)
+        check()
         if target.exists():
             target.rename(target.with_name(REPLACED + target.name))
         draft.rename(target)
         sync(target.parent)
     finally:
+        check()
         tidy(target.parent)
 
 
@@ -105,13 +118,26 @@ def weights(contents: Mapping[str, Any], module: str, raw: bool) -> dict[str, An
     """A module's state dict, from the contents of its files."""
     import torch
 
+    from treadle._torch.eager import uncompiled_key
     from treadle.runs.plain import decode
 
     found: dict[str, Any] = {}
-    for suffix in (FROZEN, WEIGHTS, RAW) if raw else (FROZEN, WEIGHTS):
-        found |= contents.get(file_name(module, suffix), {})
-    extra = contents.get(file_name(module, EXTRA))
-    return found | (decode(extra, torch.device("cpu")) if extra else {})
+    for suffix in suffixes(raw):
+        if content := contents.get(file_name(module, suffix)):
+            found |= content if suffix.endswith(WEIGHTS) else decode(content, torch.device("cpu"))
+    return {uncompiled_key(key): value for key, value in found.items()}
+
+
+def averaged(contents: Mapping[str, Any], module: str) -> dict[str, Any]:
+    """Those of a module's weights that are not the ones that were trained."""
+    raw = {name: contents[name] for suffix in (RAW, RAW_EXTRA) if (name := file_name(module, suffix)) in contents}
+    every = weights(contents, module, raw=False) if raw else {}
+    return {key: every[key] for key in weights(raw, module, raw=True)}
+
+
+def suffixes(raw: bool) -> list[str]:
+    """Of the files that make up a module's weights. A later one's entries replace an earlier one's."""
+    return [FROZEN, WEIGHTS, EXTRA] + [RAW, RAW_EXTRA] * raw
 
 
 def load(path: Path) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle.errors import UsageError
 from treadle.runs import checkpoints, history
-from treadle.runs.files import read_json, write_json
+from treadle.runs.files import local_path, read_json, write_json
 from treadle.runs.history import History
 from treadle.runs.lock import Lock
 from treadle.runs.run import LOCK, RECORD, STATUS, Run, read_record
@@ -21,7 +21,7 @@ NOT_CONTENT = ("validation", LOCK, ".DS_Store", "lost+found")  # a validator may
 
 
 class Folder:
-    """Without a path, as for `run=False` and for every rank but the first, it writes nothing."""
+    """Without a path, as for `run=False` and for every rank but rank 0, it writes nothing."""
 
     def __init__(self) -> None:
         self.path: Path | None = None
@@ -31,10 +31,12 @@ class Folder:
         self._lock: Lock | None = None
         self._made = False
         self._damaged: dict[Path, str] = {}
+        self.partial: list[Path] = []
+        """Checkpoints that hold weights alone, as a `break` leaves. The next save removes them."""
 
     def claim(self, where: str | os.PathLike[str] | None) -> tuple[Path, dict[str, Any], dict[str, Any]]:
         """Lock the folder. Returns its path, and its run.json and status.json, which are empty for a new run."""
-        path = _new_folder() if where is None else Path(where).expanduser().absolute()
+        path = _new_folder() if where is None else local_path(where).absolute()
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path} is a file, and a run needs a folder")
         self._made = where is None or not path.exists()
@@ -60,6 +62,9 @@ class Folder:
         damaged: dict[Path, str] = {}
         for place in places + [start] * start.exists():
             try:
+                if checkpoints.manifest(place).get("partial"):
+                    self.partial.append(place)
+                    continue
                 contents = checkpoints.read(place)
             except checkpoints.Damaged as error:
                 damaged[place] = str(error)
@@ -74,7 +79,7 @@ class Folder:
                     )
             return {"place": place, "contents": contents, "passed over": bool(damaged)}
         if places:
-            reasons = "; ".join(damaged.values())
+            reasons = "; ".join([*damaged.values(), *(f"{place} holds weights alone" for place in self.partial)])
             raise UsageError(f"no checkpoint is whole: {reasons}. To start again, use another folder")
         if not damaged and next(history.read_rows(self.path / history.FILE), None):
             raise UsageError(
@@ -94,9 +99,24 @@ class Folder:
             for draft in self.path.glob(".*.json.*.draft"):
                 draft.unlink()
 
-    def write(self, name: str, document: dict[str, Any], durable: bool = True) -> None:
+    @property
+    def is_lost(self) -> bool:
+        """Whether the folder was deleted or replaced, so that its path may now name another process's run."""
+        return self._lock is not None and not self._lock.is_intact()
+
+    def check(self) -> None:
+        """Call this before writing anything by the folder's path."""
+        if self.is_lost:
+            raise OSError(f"{self.path} was deleted, moved or replaced while this process trained, so it stops writing")
+
+    def remember(self, name: str, document: dict[str, Any]) -> None:
+        """What this process's `Run` shows for a file, which may be newer than that."""
         self.run._documents[name] = document
+
+    def write(self, name: str, document: dict[str, Any], durable: bool = True) -> None:
+        self.remember(name, document)
         if self.path:
+            self.check()
             write_json(self.path / name, document, durable=durable)
 
     def outputs(self) -> list[str]:
@@ -114,10 +134,10 @@ class Folder:
         try:
             self.history.close()
         finally:
-            if self.run.path and (self.run.path / RECORD).exists():
+            if self.run.path and (self.run.path / RECORD).exists() and not self.is_lost:
                 self.run._documents = {}
             if self.path and self._lock:
-                if not (self.path / RECORD).exists():  # refused before it began, so leave no trace
+                if not (self.is_lost or (self.path / RECORD).exists()):  # refused before it began, so leave no trace
                     with suppress(OSError):
                         (self.path / LOCK).unlink()
                         if self._made:

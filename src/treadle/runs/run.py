@@ -183,6 +183,5 @@ def _weights(checkpoint: Path, name: str | None, raw: bool) -> dict[str, Any]:
     if name not in modules:
         others = f"name one of {', '.join(modules)}" if modules else "its state holds none"
         raise UsageError(f"the run has no module {name!r}; {others}")
-    suffixes = [checkpoints.WEIGHTS, checkpoints.FROZEN, checkpoints.EXTRA] + [checkpoints.RAW] * raw
-    contents = checkpoints.read(checkpoint, [checkpoints.file_name(name, suffix) for suffix in suffixes])
+    contents = checkpoints.read(checkpoint, [checkpoints.file_name(name, each) for each in checkpoints.suffixes(raw)])
     return checkpoints.weights(contents, name, raw)

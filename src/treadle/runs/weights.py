@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from treadle._torch.eager import uncompiled, uncompiled_key
 from treadle.errors import UsageError
 
 MOST_NAMED = 5
 
 
-def unwrapped(module: Any) -> Any:
-    """The module inside what `torch.compile` returns, whose keys would have a prefix."""
-    return getattr(module, "_orig_mod", module)
+def named_weights(module: Any) -> dict[str, Any]:
+    """The state dict's own tensors, under keys that bear no trace of `torch.compile`."""
+    return {uncompiled_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
 
 
 def load_weights(module: Any, weights: dict[str, Any], origin: str, flexible: Container[str] | None = None) -> None:
@@ -23,8 +24,11 @@ def load_weights(module: Any, weights: dict[str, Any], origin: str, flexible: Co
 
     Training may fill a buffer that was None, or resize it. So those in `flexible`, or else all, take the saved shape.
     """
-    module = unwrapped(module)
+    module = uncompiled(module)
     own, resized = module.state_dict(), {}
+    keys = {uncompiled_key(key): key for key in own}
+    offloaded = {key: value for key, value in own.items() if getattr(value, "is_meta", False)}  # held elsewhere
+    weights = offloaded | {keys.get(uncompiled_key(key), key): value for key, value in weights.items()}
     for key, saved in weights.items():
         if (flexible is None or key in flexible) and isinstance(saved, torch.Tensor) and not is_lazy(saved):
             with suppress(AttributeError):  # it is no buffer
@@ -56,8 +60,9 @@ def is_sharded(tensor: Any) -> bool:
 
 def sharded_like(model: Any, whole: Any) -> Any:
     """This rank's shard of a whole tensor, if `model` is sharded."""
-    if not is_sharded(model) or getattr(whole, "shape", None) != model.shape:
+    if not is_sharded(model) or is_sharded(whole) or getattr(whole, "shape", None) != model.shape:
         return whole
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements, src_data_rank=None)
+    shard = distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+    return shard.to(model.device, copy=True)  # a view would keep the whole alive

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from treadle._torch.eager import uncompiled
 from treadle.engine.checkpoint.changes import as_json
-from treadle.engine.state import modes_kept
+from treadle.engine.modes import modes_kept
 from treadle.errors import UsageError
 from treadle.runs.files import local_path, write_bytes
-from treadle.runs.weights import unwrapped
 from treadle.tools.causes import root_cause
 from treadle.trees import on_tensors, tensors_in
 
@@ -41,7 +41,7 @@ def export(
     suffix = format_of(out)
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch Module, not a {type(model).__name__}")
-    model = unwrapped(model)
+    model = uncompiled(model)
     if suffix == WEIGHTS:
         return export_weights(model.state_dict(), out, config)
     inputs: Inputs = (example, {}) if type(example) is tuple else ((example,), {})

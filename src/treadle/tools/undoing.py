@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from treadle.data.base import Source
 from treadle.data.generators import generators_of
 from treadle.data.rng import fork_rng, generator_state, set_generator_state
-from treadle.engine.contents import everything, put, take
 from treadle.engine.state import State
+from treadle.engine.state_io import everything, put, take
 from treadle.errors import UsageError
 
 

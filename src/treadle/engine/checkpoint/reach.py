@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from treadle._torch.eager import uncompiled
 from treadle.data.functions import named
 from treadle.engine.checkpoint.plain_values import PLACEMENT, compared_form, is_plain
 from treadle.engine.checkpoint.source import Code, code_of, is_library, short_hash
-from treadle.runs.weights import unwrapped
 
 MOST_BRANCHES = 256
 MOST_FUNCTIONS = 2000
@@ -128,7 +128,7 @@ class Reach:
         elif inspect.isroutine(value) or isinstance(value, np.ufunc):
             self.facts[key] = getattr(value, "__name__", type(value).__name__)
         elif isinstance(value, nn.Module):
-            self._module(path, unwrapped(value))
+            self._module(path, uncompiled(value))
         elif isinstance(value, type):
             self.facts[key] = value.__name__
             self._class(path, value, constructed=not dataclasses.is_dataclass(value))

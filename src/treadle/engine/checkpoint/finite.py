@@ -1,0 +1,51 @@
+"""No state that has stopped being finite reaches a checkpoint."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from treadle.engine.state import State
+from treadle.engine.state_io import everything
+from treadle.runs.weights import is_sharded
+
+
+def count_non_finite(state: State) -> dict[str, int]:
+    """By name. Only NaN counts where infinities are in ordinary use: in caches, arrays and the user's own objects."""
+    parts = state.of_type(object)
+    inside = {
+        key: value
+        for name, part in parts.items()
+        if hasattr(part, "state_dict") and not isinstance(part, nn.Module | Optimizer | type)
+        for key, value in everything(part.state_dict(), name)
+    }
+    found = inside | parts | state.parameters() | state.named_buffers()
+    arrays = {name: each for name, each in found.items() if isinstance(each, np.ndarray) and each.dtype.kind in "fc"}
+    for name, optimizer in state.optimizers.items():
+        for index, own in enumerate(optimizer.state.values()):
+            found |= {f"{name}.{index}.{key}": value for key, value in own.items()} if isinstance(own, dict) else {}
+    local = {name: _elements(each) for name, each in found.items() if _holds_floats(each)}
+    sums = [tensor.sum() for tensor in local.values()]  # far cheaper than testing each element
+    suspects = [name for name, total in zip(local, sums, strict=True) if not abs(total.item()) < float("inf")]
+    lenient = {*inside, *state.reshaped(), *map(".".join, state.unlisted_buffers())} if suspects else ()
+    bad = {name: int((local[name].isnan() if name in lenient else ~local[name].isfinite()).sum()) for name in suspects}
+    return bad | {name: int(np.isnan(array).sum()) for name, array in arrays.items()}
+
+
+def _holds_floats(value: Any) -> bool:
+    if (
+        not isinstance(value, Tensor)
+        or is_lazy(value)
+        or value.is_meta
+        or value.layout not in (torch.strided, torch.sparse_coo)
+    ):
+        return False
+    return value.dtype.itemsize > 1 and (value.is_floating_point() or value.is_complex())
+
+
+def _elements(tensor: Any) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor.coalesce().values() if tensor.is_sparse else tensor

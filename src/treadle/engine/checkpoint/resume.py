@@ -1,0 +1,187 @@
+"""Where a run begins: at a checkpoint, at another run's weights, or at the user's own."""
+
+import math
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from treadle.data.feed import Feed
+from treadle.engine.checkpoint.changes import differences
+from treadle.engine.checkpoint.record import Record, name_of_init
+from treadle.engine.checkpoint.save import SHARED
+from treadle.engine.context import Context, Progress, Resume, Stateful
+from treadle.engine.ema import EMA
+from treadle.engine.learning_rates import LearningRates
+from treadle.engine.state import State
+from treadle.errors import Changed, Diverged, UsageError
+from treadle.runs import checkpoints
+from treadle.runs.checkpoints import START, STATE
+from treadle.runs.folder import Folder
+from treadle.runs.plain import decode
+from treadle.runs.run import Run
+from treadle.runs.run import open as open_run
+from treadle.runs.weights import is_sharded, load_weights, named_weights
+
+SAME_MACHINE = ["device", "hardware", "torch", "ranks", "compile", "precision"]
+SAME_MACHINE += ["plain", "channels_last", "micro_batch_size"]
+CPU = torch.device("cpu")
+
+
+class Saved:
+    """A checkpoint that has been read. What is large stays on the host until it is put in its place."""
+
+    def __init__(self, found: dict[str, Any], context: Context, sharded: bool) -> None:
+        self.place: Path = found["place"]
+        self.passed_over: bool = found["passed over"]
+        self.is_start = self.place.name == START
+        self._contents, ranks = found["contents"], context.ranks
+        stored = self._contents.pop(STATE)
+        self.shared = decode(stored["shared"], CPU if sharded else context.device)
+        self.ranks = len(stored["ranks"])
+        self.own = decode(stored["ranks"][ranks.rank if self.ranks == ranks.size else 0], context.device)
+        # Each half-filled window must count once, so with another number of ranks, rank 0 takes them all.
+        others = decode(stored["ranks"], CPU) if self.ranks != ranks.size and ranks.rank == 0 else []
+        self._inherited = [self.own] if self.ranks == ranks.size else others
+
+    def restore(
+        self,
+        context: Context,
+        state: State,
+        ema: EMA,
+        parts: Mapping[tuple[str, str], Stateful],
+        plan: dict[str, Any],
+        identity: dict[str, Any],
+        total: int | None,
+        init: Any,
+    ) -> None:
+        shared, contents = self.shared, self._contents
+        if shared["state"]["carried"] and self.ranks != context.ranks.size:
+            raise Changed(
+                f"this run carries state on {self.ranks} ranks, so it cannot continue on {context.ranks.size}"
+            )
+        earlier = {"plain": False, "micro_batch_size": None} | shared["plan"]
+        if moved := [f"{key} was {earlier[key]}" for key in SAME_MACHINE if earlier.get(key, plan[key]) != plan[key]]:
+            context.say(f"The update is planned again, and its last bits may differ: {', '.join(moved)}.")
+        else:
+            plan["threads"] = earlier["threads"]
+        stored = [name for name in state.modules if checkpoints.file_name(name, checkpoints.WEIGHTS) in contents]
+        for name in stored:
+            self._load_module(context, name, state.modules[name], init)
+        changes = differences(shared["identity"], identity)
+        for (scope, name), part in parts.items():
+            if name in (saved := shared if scope == SHARED else self.own):  # else it is newer than the checkpoint
+                inherited = [each[name] for each in self._inherited if scope != SHARED]
+                part.load_state_dict(saved[name], Resume(changes, not moved, shared["total"] == total, inherited))
+        for name in stored:
+            ema.load_module(name, checkpoints.averaged(contents, name) if shared["identity"].get("average") else {})
+        # Its files are mapped into memory, and its tensors may be on the device.
+        self.shared = {name: value for name, value in shared.items() if (SHARED, name) not in parts}
+        self._contents, self.own, self._inherited = {}, {}, []
+
+    def _load_module(self, context: Context, name: str, module: torch.nn.Module, init: Any) -> None:
+        given, saved = named_weights(module), checkpoints.weights(self._contents, name, raw=True)
+        if self.is_start and init is None and _differ(given, saved):
+            context.say(
+                f"The weights of {name!r} are replaced by those that this run began with. "
+                "To start from the ones given, use another folder."
+            )
+        lazy = {key: value for key, value in given.items() if is_lazy(value)}
+        reshaped = {key.removeprefix(f"{name}.") for key in self.shared["state"]["reshaped"]}
+        load_weights(module, lazy | saved, str(self.place), flexible=None if self.is_start else reshaped)
+
+
+def _differ(given: dict[str, Any], saved: dict[str, Any]) -> bool:
+    dense = [key for key, value in saved.items() if getattr(value, "layout", None) == torch.strided and key in given]
+    return any(
+        not (is_lazy(given[key]) or is_sharded(given[key]) or torch.equal(given[key].cpu(), saved[key]))
+        for key in dense
+    )
+
+
+def find_checkpoint(
+    context: Context,
+    folder: Folder,
+    last_status: dict[str, Any],
+    record: Record,
+    progress: Progress,
+    feed: Feed,
+    learning_rates: LearningRates,
+    sharded: bool,
+) -> Saved | None:
+    """The checkpoint to continue from, with the data at its position. A change that is not allowed is refused.
+
+    This touches none of the user's models.
+    """
+    if (found := context.ranks.on_rank0(lambda: folder.newest(last_status))) is None:
+        return None
+    saved = Saved(found, context, sharded)
+    shared = saved.shared
+    learning_rates.recall(shared["rates"])
+    if not saved.is_start:
+        progress.step, progress.epoch = shared["step"], shared["epoch"]
+        progress.follows_progress, same = shared["follows_progress"], record.same_batches(shared["identity"])
+        feed.load_state_dict(saved.own["feed"], same)
+        same = same and shared["limit"] == progress.limit and shared["identity"]["accumulate"] == feed.accumulate
+        progress.total = record.total = shared["total"] if same else total_steps(feed, progress)
+        record.refuse_changes(shared, has_best=bool(saved.own["recorder"]["best"]["found"]))
+    elif str(last_status.get("error")).startswith(Diverged.__name__):  # the first weights may be what was mended
+        context.say("The run diverged before its first checkpoint, so it starts afresh.")
+        return None
+    elif changes := differences(shared["identity"], record.identity()):
+        context.say(f"{next(iter(changes))} has changed, and there was no checkpoint yet, so the run starts afresh.")
+        return None
+    else:
+        feed.load_state_dict(saved.own["feed"])
+    return saved
+
+
+def total_steps(feed: Feed, progress: Progress) -> int | None:
+    epochs, steps = progress.limit
+    left = None if epochs == math.inf else feed.steps_left(epochs)
+    total = steps if left is None else min(steps, progress.step + left)
+    return None if total == math.inf else int(total)
+
+
+def initialize(context: Context, state: State, init: Any) -> None:
+    """Begin a new run: from `init` if it is given, and with the weights of rank 0 on every rank."""
+    if init is not None:
+        found = context.ranks.on_rank0(lambda: _initial_weights(init, list(state.modules)))
+        for name, weights in found.items():
+            load_weights(state.modules[name], weights, name_of_init(init))
+        for optimizer in state.optimizers.values():
+            optimizer.state.clear()
+    context.ranks.broadcast(
+        [*(p for p in state.parameters().values() if not is_lazy(p)), *state.named_buffers().values()]
+    )
+
+
+def _initial_weights(init: Any, names: list[str]) -> dict[str, dict[str, Any]]:
+    if isinstance(init, Mapping):
+        weights = dict(init)
+    elif not isinstance(init, Run | str | PathLike):
+        raise UsageError(f"init must be a run, a file or a state dict, not a {type(init).__name__}")
+    elif isinstance(init, Run) or Path(init).expanduser().is_dir():
+        run = init if isinstance(init, Run) else open_run(init)
+        if not run.checkpoints:
+            raise UsageError(f"init needs weights, but {run.path or 'a run with run=False'} has no checkpoint")
+        stored = checkpoints.manifest(checkpoints.place(run.path or Path(), run.checkpoints[-1]))["modules"]
+        if common := [name for name in names if name in stored]:
+            return {name: run.weights(name=name) for name in common}
+        weights = run.weights()
+    else:
+        try:
+            weights = checkpoints.load(Path(init).expanduser())
+        except Exception as error:
+            reason = (
+                "there is no such file" if isinstance(error, FileNotFoundError) else "it is no file of plain weights"
+            )
+            raise UsageError(f"init cannot read {init}: {reason}") from error
+        if not isinstance(weights, dict):
+            raise UsageError(f"init needs a state dict, but {init} holds a {type(weights).__name__}")
+    if len(names) != 1 and "model" not in names:
+        raise UsageError(f'init holds one module\'s weights, but the state has {names}: name that module "model"')
+    return {names[0] if len(names) == 1 else "model": weights}

@@ -1,0 +1,1 @@
+"""When to compile, the graph, and its check. Imported only when used."""

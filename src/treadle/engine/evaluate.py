@@ -1,0 +1,235 @@
+"""Running a model over data without training it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from treadle.data.adapters import as_source
+from treadle.data.arrays import Arrays
+from treadle.data.base import Reading, Source
+from treadle.data.batches import count_samples, to_device
+from treadle.data.datasets import Indexed
+from treadle.data.rng import fork_rng, others_drew, reseed, reseed_torch
+from treadle.display.images import Image
+from treadle.engine.backend import device as devices
+from treadle.engine.backend.distributed import Ranks
+from treadle.engine.backend.settings import warm_heap
+from treadle.engine.channels_last import channels_last
+from treadle.engine.concat import concat
+from treadle.engine.counts import Counts, has_only_labels, paused_in_encoders
+from treadle.engine.keywords import ScoringKeywords
+from treadle.engine.modes import modes_kept
+from treadle.engine.options import Options
+from treadle.engine.state import State
+from treadle.engine.update.micro_batches import pieces_of
+from treadle.errors import UsageError
+from treadle.metrics.values import Carry, Values, as_values, frozen
+from treadle.metrics.window import Window
+from treadle.runs.weights import is_sharded
+from treadle.trees import on_tensors
+
+
+class Sets:
+    """Several named data sets, each scored for itself: `Sets(city=a, night=b)`."""
+
+    def __init__(self, **sets: Any) -> None:
+        if not sets:
+            raise UsageError("Sets needs at least one named data set")
+        self.sets = sets
+
+
+def sources_of(data: Any, collate: Any) -> dict[str, Source]:
+    """Each source under the prefix of its scores."""
+    named = {f"{name}/": each for name, each in data.sets.items()} if isinstance(data, Sets) else {"": data}
+    return {prefix: as_source(each, collate=collate) for prefix, each in named.items()}
+
+
+class Scorer:
+    """Calls a function on each batch in eval mode under `no_grad`, with the same random stream every time."""
+
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        reading: Reading,
+        precision: str,
+        compile: bool = False,
+        micro_batch_size: int | None = None,
+        between: Callable[[], None] | None = None,
+    ) -> None:
+        """`between` is called before each batch, and may end the pass with an exception."""
+        self._modules, self._precision, self._compile = list(modules), precision, compile
+        self._reading, self._between = replace(reading, shuffle=False, training=False), between
+        self._sharded = any(is_sharded(parameter) for module in self._modules for parameter in module.parameters())
+        self._size = None if self._sharded else micro_batch_size  # its ranks must all make as many passes
+        self._by_sample = False  # whether the last batch that was watched had only means over its samples
+        self.shown: dict[str, str | Image] = {}
+        """The first image or text that each name was given."""
+
+    def outputs(self, function: Any, source: Source, counted: bool) -> Iterator[tuple[Any, int | None]]:
+        """If `counted`, an output is the function's values and their denominators."""
+        reading, half, self._by_sample = self._reading, devices.HALF_TYPES.get(self._precision), False
+        # Slicing draws nothing, so Python's and NumPy's generators are seeded again only if the first call used them.
+        seeds_all, call = type(source) is not Arrays, partial(self._counted, function) if counted else function
+        for index, (batch, samples) in enumerate(source.read(reading, 0, 0)):
+            if self._between:
+                self._between()
+            batch = to_device(batch, reading.device)
+            (reseed if seeds_all or not index else reseed_torch)("score", reading.seed, index, reading.rank)
+            for piece, count in pieces_of(batch, count_samples(batch) if samples is None else samples, self._size):
+                try:
+                    with devices.autocast(reading.device.type, half):
+                        output = call(piece)
+                except RuntimeError as error:
+                    if "does not require grad" in str(error):
+                        error.add_note("Scoring runs under no_grad. For derivatives, put @torch.enable_grad() on it.")
+                    raise
+                yield output, count
+            if not (index or seeds_all):
+                seeds_all = others_drew("score", reading.seed, index, reading.rank)
+            if self._compile and not index:
+                from treadle.engine.compile.inference import compiled
+
+                call = compiled(function, batch, reading.device, self._precision, counted, call)
+        source.end_epoch()
+
+    def _counted(self, function: Any, batch: Any) -> tuple[Values, dict[str, Any]]:
+        """Watching for denominators takes a third as long as a small classifier, which has none but its samples."""
+        if self._by_sample and has_only_labels(batch):
+            return as_values(function(batch)), {}
+        with Counts() as counts:
+            values = as_values(function(batch))
+        self._by_sample = counts.are_by_sample(batch)
+        return values, counts.denominators(values)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with modes_kept(self._modules), torch.no_grad(), fork_rng():
+            for module in self._modules:
+                module.eval()
+            yield
+        torch.clear_autocast_cache()
+        for part in chain.from_iterable(module.modules() for module in self._modules if self._sharded):
+            if hasattr(type(part), "reshard"):  # FSDP would keep these weights gathered for a backward pass
+                part.reshard()  # type: ignore[operator]
+
+    def scores(self, score: Any, sources: Mapping[str, Source], state: State | None) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for prefix, source in sources.items():
+            window, shown = Window(fold_after=8), len(self.shown)  # small tensors that wait for long pin the heap
+            with self._agreed(), self.evaluating(), paused_in_encoders(self._modules), _own_carry(state) as carried:
+                for (values, denominators), samples in self.outputs(score, source, counted=True):
+                    for name, value in values.items():
+                        count = denominators.get(name, samples) if samples != 0 else 0
+                        if type(value) is Tensor and value.is_cpu:
+                            window.add(name, value, count)
+                        elif type(value) is Carry:
+                            carried[name] = value.value
+                        elif isinstance(value, str | Image):
+                            self.shown.setdefault(prefix + name, value)
+                        elif value is not None:
+                            window.add(name, frozen(value), count)
+            scores = window.read(self._reading.gather if self._reading.ranks > 1 else None)
+            if not scores and len(self.shown) == shown:
+                hint = ": an iterator can be read only once, so pass what makes it" if source.caveat else ""
+                raise UsageError(f"the data {prefix[:-1] or 'to score'} gave no values{hint}")
+            found |= {prefix + name: value for name, value in scores.items()}
+        return found
+
+    def _agreed(self) -> Any:
+        """Ranks that score apart fail together, so that they can still save. Sharded ones would wait for ever."""
+        return nullcontext() if self._reading.ranks == 1 or self._sharded else _failing_together(self._reading)
+
+
+@contextmanager
+def _failing_together(reading: Reading) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        reading.gather(f"rank {reading.rank} failed: {type(error).__name__}: {error}")
+        raise
+    for message in filter(None, reading.gather(None)):
+        raise RuntimeError(message)
+
+
+@contextmanager
+def _own_carry(state: State | None) -> Iterator[dict[str, Any]]:
+    """The state's dict with carried values as they were on entry. Afterwards it is as before."""
+    values = state.values if state else {}
+    before = dict(values)
+    if state:
+        values |= {name: on_tensors(torch.clone, state.initial.get(name)) for name in state.carried}
+    try:
+        yield values
+    finally:
+        values.clear()
+        values.update(before)
+
+
+def evaluate(
+    model: nn.Module,
+    loss: Callable[[Any, Any], Any],
+    data: Any,
+    *,
+    state: dict[str, Any] | None = None,
+    **keywords: Unpack[ScoringKeywords],
+) -> dict[str, Any]:
+    """The values of `loss(model, batch)` over all the data. `state` is where a `Carry` is handed on."""
+    options = Options.of(keywords, ScoringKeywords.__annotations__)
+    sources = sources_of(data, options.collate)
+    with _scorer(model, sources.values(), options) as (scorer, _):
+        return scorer.scores(partial(loss, model), sources, None if state is None else State(state))
+
+
+def predict(
+    model: nn.Module, function: Callable[[Any, Any], Any], data: Any, **keywords: Unpack[ScoringKeywords]
+) -> Any:
+    """The outputs of `function(model, batch)`, joined in the data's order on the CPU."""
+    options = Options.of(keywords, ScoringKeywords.__annotations__)
+    source = as_source(data, collate=options.collate)
+    sampler = getattr(source.sampler, "sampler", None) if isinstance(source, Indexed) else None
+    if isinstance(source, Indexed) and type(sampler) in (RandomSampler, SequentialSampler):
+        source.sampler = BatchSampler(range(len(source.dataset)), source.sampler.batch_size, drop_last=False)  # type: ignore[union-attr]
+
+    def on_cpu(tensor: Tensor) -> Tensor:
+        widened = options.precision != "fp32" and tensor.dtype in devices.HALF_TYPES.values()
+        tensor = tensor.contiguous() if tensor.ndim > 2 and tensor.layout == torch.strided else tensor
+        return tensor.clone() if tensor.is_cpu and not widened else tensor.to("cpu", torch.float32 if widened else None)
+
+    with _scorer(model, [source], options) as (scorer, ranks), scorer.evaluating():
+        batches = enumerate(scorer.outputs(partial(function, model), source, counted=False))
+        mine = [(index, on_tensors(on_cpu, output), samples) for index, (output, samples) in batches if samples != 0]
+        ordered = sorted(chain.from_iterable(ranks.gather(mine)), key=lambda pair: pair[0])
+    if not ordered:
+        raise UsageError("the data gave no batches")
+    _, outputs, counts = zip(*ordered, strict=True)
+    return concat(outputs, counts)
+
+
+@contextmanager
+def _scorer(model: nn.Module, sources: Iterable[Source], options: Options) -> Iterator[tuple[Scorer, Ranks]]:
+    placed = devices.accelerator_of(chain(model.parameters(), model.buffers()), by_rank=False)
+    device = devices.pick_device(options.device or placed or "cpu")
+    if options.device is not None and not devices.is_spread(model):
+        model.to(device)
+    ranks, precision = Ranks(device), devices.pick_precision(options.precision, device)
+    reading = Reading(
+        seed=options.seed or 0,
+        batch_size=options.batch_size,
+        workers=options.workers,
+        device=device,
+        rank=ranks.rank,
+        ranks=ranks.size,
+        gather=ranks.gather,
+    )
+    with devices.selected(device, precision), warm_heap(not options.plain), ExitStack() as exits:
+        exits.enter_context(channels_last([model], options.channels_last, device, precision))
+        for source in sources:
+            exits.enter_context(closing(source))
+        yield Scorer([model], reading, precision, options.compile is True), ranks

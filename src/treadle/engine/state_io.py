@@ -1,0 +1,159 @@
+"""Taking the values out of a state, and putting them back into the objects that a new process has made."""
+
+import inspect
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, MutableMapping
+from copy import copy
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.data.rng import GENERATORS, generator_state, set_generator_state
+from treadle.errors import UsageError
+from treadle.runs.plain import MAX_DEPTH, SCALARS
+from treadle.runs.weights import sharded_like
+from treadle.trees import on_tensors
+
+
+def _branches(value: Any) -> dict[Any, Any]:
+    """The items of a container that may hold more than numbers."""
+    items = value if isinstance(value, dict) else dict(enumerate(value)) if type(value) in (list, tuple) else {}
+    return {} if set(map(type, items.values())) <= SCALARS else items
+
+
+def _below(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def everything(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if depth > MAX_DEPTH:
+        raise UsageError(f"the state is nested more than {MAX_DEPTH} deep, or holds itself")
+    yield path, value
+    for key, branch in _branches(value).items():
+        yield from everything(branch, _below(path, key), depth + 1)
+
+
+def take(value: Any, originals: dict[str, Any], path: str = "") -> tuple[str, bool, Any]:
+    """(kind, whether it is the object that stood here on entry, content)"""
+    original = originals.get(path) is value
+    if isinstance(value, nn.Module | Optimizer) or _is_code(value):
+        return "elsewhere", original, type(value).__name__
+    if hasattr(value, "state_dict"):
+        return "stateful", original, value.state_dict()
+    if isinstance(value, GENERATORS):
+        return "generator", original, generator_state(value)
+    if branches := _branches(value):
+        kind = "dict" if isinstance(value, dict) else type(value).__name__
+        content = copy(value) if type(value) in (OrderedDict, defaultdict) else {}
+        content.update({key: take(item, originals, _below(path, key)) for key, item in branches.items()})
+        return kind, original, content
+    return "value", original, value
+
+
+def _is_code(value: Any) -> bool:
+    """Any other object that can be called may keep values of its own."""
+    holds_nothing = callable(value) and not hasattr(value, "__dict__") and not hasattr(value, "__slots__")
+    return holds_nothing or inspect.isroutine(value) or isinstance(value, type | partial | np.ufunc)
+
+
+def put(saved: tuple[str, bool, Any], live: Any, name: str = "") -> Any:
+    """An object that the run changed in place is changed in place again, since the program may hold it too."""
+    kind, original, content = saved
+    if kind in ("elsewhere", "stateful", "generator"):
+        if live is None:
+            raise UsageError(f"the run's state had {name}, which must be there before the loop is entered")
+        if kind == "stateful":
+            live.load_state_dict(content)
+        elif kind == "generator":
+            set_generator_state(live, content)
+        return live
+    if kind != "value":
+        makes = isinstance(live, defaultdict) and live.default_factory
+        have, content = _branches(live), copy(content)
+        for key, item in content.items():
+            content[key] = put(item, makes() if makes and key not in have else have.get(key), repr(key))
+        content = content if kind == "dict" else (list if kind == "list" else tuple)(content.values())
+    if not name:  # in the state itself, what the program has added since stays
+        return live.update(content)
+    if isinstance(live, defaultdict) and type(content) is dict and not original:
+        return defaultdict(live.default_factory, content)  # a factory that is code could not be saved
+    return refill(live, content) if original else content
+
+
+def refill(live: Any, content: Any) -> Any:
+    if isinstance(live, Tensor) and isinstance(content, Tensor):
+        if live.layout not in (torch.strided, torch.sparse_coo):
+            with torch.no_grad():
+                live.resize_as_sparse_(content.to(live.device)).copy_(content)
+        elif (live.shape, live.dtype) == (content.shape, content.dtype) and 0 not in live.stride():
+            live.detach().copy_(sharded_like(live, content.detach()))
+        else:
+            live.data = content.detach().to(live.device)
+    elif isinstance(live, np.ndarray) and live.shape == np.shape(content) and live.flags.writeable:
+        live[...] = content
+    elif isinstance(live, list | deque):
+        live.clear()
+        live.extend(content)
+    elif isinstance(live, MutableMapping | set):
+        live.clear()
+        live.update(content)
+    elif not isinstance(live, Enum) and getattr(live, "__dict__", None):
+        vars(live).update(vars(content))
+    else:
+        return content
+    return live
+
+
+def is_setting(value: Any) -> bool:
+    """Whether an entry of an optimizer's group is a number, a flag or a sequence of them."""
+    if isinstance(value, list | tuple):
+        return all(map(is_setting, value))
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float | str | np.generic | None)
+
+
+def load_optimizer(name: str, optimizer: Optimizer, saved: dict[str, Any], added: list[list[Tensor]]) -> None:
+    """Its running state, and the groups that the run added. The other groups' settings come with the schedule."""
+    stored = saved.get("param_groups", [])
+    if added:
+        optimizer.param_groups[len(stored) - len(added) :] = [{"params": parameters} for parameters in added]
+    for group, old in zip(optimizer.param_groups, stored, strict=False):
+        group.update({key: old[key] for key in old.keys() - {"params"} if key not in group or not is_setting(old[key])})
+    sizes = [
+        [len(group["params"]) for group in groups] for groups in (saved.get("param_groups", ()), optimizer.param_groups)
+    ]
+    if "param_groups" in saved and sizes[0] != sizes[1]:
+        raise UsageError(f"{name!r} was saved with groups of {sizes[0]} parameters, and now has groups of {sizes[1]}")
+    if type(optimizer).load_state_dict is not Optimizer.load_state_dict or saved.keys() != {"state", "param_groups"}:
+        settings = [dict(group) for group in optimizer.param_groups]
+        optimizer.load_state_dict(saved)
+        for group, own in zip(optimizer.param_groups, settings, strict=True):
+            group.update(own)
+        return
+    # Torch's own method would cast every tensor to its parameter's type.
+    parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
+    scalars_too = bool(optimizer.defaults.get("fused") or optimizer.defaults.get("capturable"))
+    for key, own in saved["state"].items():
+        parameter = parameters.get(key, key)
+        if isinstance(parameter, Tensor):
+            own = to_device_of(parameter, own, scalars_too)
+        optimizer.state[parameter] = own
+
+
+def to_device_of(parameter: Tensor, own: Any, scalars_too: bool = False) -> Any:
+    """A parameter's optimizer state, on its device. Counts stay where they are."""
+
+    def moved(value: Any, every: bool) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            tensor = sharded_like(parameter, tensor)  # first, so that no device holds more than its shard
+            return tensor.to(parameter.device) if tensor.ndim or every else tensor
+
+        return on_tensors(move, value)
+
+    if not isinstance(own, dict):
+        return moved(own, scalars_too)
+    return {key: moved(value, scalars_too or (not parameter.ndim and key != "step")) for key, value in own.items()}

@@ -1,0 +1,1 @@
+"""The one update: forward, gradients, accumulation, all-reduce, finite check, clip and optimizer step."""

@@ -1,0 +1,95 @@
+"""Summing gradients over ranks, once in a step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle.engine.backend.device import scalar
+from treadle.engine.backend.distributed import Ranks
+from treadle.engine.update.gradients import gradients_of, scale_
+from treadle.runs.weights import is_sharded
+
+BUCKET_BYTES = 25 << 20
+UNUSED, SPARSE, DENSE = range(3)  # the sum of several ranks' gradients is of the highest kind
+
+
+class AllReduce:
+    """Gradients travel in flat buckets, which then take their place."""
+
+    def __init__(self, parameters: Sequence[Tensor], ranks: Ranks) -> None:
+        self._ranks, self._sharded = ranks, [parameter for parameter in parameters if is_sharded(parameter)]
+        self._buckets: list[list[Tensor]] = []
+        room, kind = 0, None
+        for parameter in reversed(parameters):
+            if is_sharded(parameter):
+                continue
+            if room <= 0 or kind != (parameter.dtype, parameter.device):
+                self._buckets.append([])
+                room, kind = BUCKET_BYTES, (parameter.dtype, parameter.device)
+            self._buckets[-1].append(parameter)
+            room -= parameter.nbytes
+        self._sent: list[tuple[Tensor, Any]] = []
+        self._kinds: list[int] = []
+        self._sparse: dict[Tensor, Tensor] = {}
+
+    @contextmanager
+    def overlapped(self) -> Iterator[None]:
+        """Around the step's last backward pass: each bucket but the last leaves as soon as it is full."""
+        ready: set[Tensor] = set()
+
+        def on_ready(parameter: Tensor) -> None:
+            ready.add(parameter)
+            while len(self._sent) < len(self._buckets) - 1 and ready.issuperset(self._buckets[len(self._sent)]):
+                self._send(self._buckets[len(self._sent)])
+
+        with ExitStack() as hooks:
+            for parameter in (parameter for bucket in self._buckets[:-1] for parameter in bucket):
+                hooks.enter_context(parameter.register_post_accumulate_grad_hook(on_ready))
+            yield
+
+    def finish(self, total: Tensor, count: Any) -> tuple[Tensor, Tensor]:
+        """Leave the summed gradients in `.grad`, and return the sums of the loss's total and count."""
+        parameters = [parameter for bucket in self._buckets for parameter in bucket]
+        tail = torch.stack([scalar(total, total.device), scalar(count, total.device)])
+        # The two numbers ride with the last bucket, unless its type is too coarse for a count.
+        if not parameters or (parameters[-1].dtype, parameters[-1].device) != (tail.dtype, tail.device):
+            self._buckets.append([])
+        for bucket in self._buckets[len(self._sent) :]:
+            self._send(bucket, [tail] if bucket is self._buckets[-1] else [])
+        kinds = self._ranks.all_reduce_max(*self._kinds) if parameters else []
+        sums: list[Tensor] = []
+        for bucket, (flat, work) in zip(self._buckets, self._sent, strict=True):
+            work.wait()
+            sizes = [parameter.numel() for parameter in bucket]
+            *own, tail = flat.split([*sizes, len(flat) - sum(sizes)])
+            sums += own
+        for parameter, summed, kind in zip(parameters, sums, kinds, strict=True):
+            summed = summed.view(parameter.shape)
+            if kind == SPARSE:
+                parameter.grad = self._as_sparse(parameter, summed)
+            elif kind == DENSE:
+                parameter.grad = summed if parameter.is_contiguous() else torch.empty_like(parameter).copy_(summed)
+        scale_(gradients_of(self._sharded), self._ranks.size)  # FSDP has already taken their mean
+        return tail[0], tail[1]
+
+    def _send(self, bucket: list[Tensor], tail: Sequence[Tensor] = ()) -> None:
+        parts = []
+        for parameter in bucket:
+            gradient, parameter.grad = parameter.grad, None
+            self._kinds.append(UNUSED if gradient is None else SPARSE if gradient.is_sparse else DENSE)
+            if gradient is not None and gradient.is_sparse:
+                self._sparse[parameter] = gradient.coalesce().indices()
+            parts.append(torch.zeros_like(parameter) if gradient is None else gradient.detach().to_dense())
+        flat = torch.cat([part.reshape(-1) for part in (*parts, *tail)])
+        self._sent.append((flat, dist.all_reduce(flat, async_op=True)))
+
+    def _as_sparse(self, parameter: Tensor, summed: Tensor) -> Tensor:
+        """With every row that some rank used, even one whose sum is 0: a sparse optimizer steps just those."""
+        own = self._sparse.get(parameter)
+        used = [each for each in self._ranks.gather(None if own is None else own.cpu()) if each is not None]
+        indices = torch.cat(used, 1).unique(dim=1).to(summed.device)
+        return torch.sparse_coo_tensor(indices, summed[tuple(indices)], summed.shape, check_invariants=False)

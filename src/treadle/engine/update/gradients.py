@@ -1,0 +1,57 @@
+"""The norm of gradients, and scaling them, whatever their types, layouts and devices."""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle._torch import eager
+from treadle.runs.weights import is_sharded
+
+is_sparse = attrgetter("is_sparse")
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
+
+
+def are_uniform(gradients: Sequence[Tensor]) -> bool:
+    """Whether one foreach kernel takes them all."""
+    kinds = {(type(gradient), gradient.dtype, gradient.layout, gradient.device) for gradient in gradients}
+    return len(kinds) == 1 and kinds.pop()[:3] == (Tensor, torch.float32, torch.strided)
+
+
+def total_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
+    if not gradients:
+        return torch.zeros((), device=device)
+    if torch.compiler.is_compiling():
+        return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    if are_uniform(gradients):
+        return torch.linalg.vector_norm(torch.stack(eager.foreach_norm(list(gradients)))).to(device)
+    groups: dict[Any, list[Tensor]] = {}
+    for gradient in gradients:
+        dense = gradient if gradient.layout == torch.strided else gradient.to_sparse_coo().coalesce().values()
+        dense = dense.float() if dense.dtype is torch.float16 else dense  # its norm would overflow
+        groups.setdefault((is_sharded(dense), dense.dtype), []).append(dense)
+    norms: list[Any] = [torch.nn.utils.get_total_norm(group) for group in groups.values()]
+    norms = [(norm.full_tensor() if is_sharded(norm) else norm).to(device) for norm in norms]
+    return torch.linalg.vector_norm(torch.stack([norm if norm.itemsize > 2 else norm.float() for norm in norms]))
+
+
+def clip_factor(norm: Tensor, most: float) -> Tensor:
+    return (most / (norm + 1e-6)).clamp(max=1)
+
+
+def scale_(gradients: list[Tensor], factor: Any) -> None:
+    groups: dict[torch.device, list[Tensor]] = {}
+    with torch.no_grad():
+        for gradient in gradients:
+            if gradient.layout != torch.strided:
+                gradient.mul_(factor.to(gradient.device) if isinstance(factor, Tensor) else factor)
+            else:
+                local = gradient.to_local() if is_sharded(gradient) else gradient  # type: ignore[attr-defined]
+                groups.setdefault(local.device, []).append(local)
+        for device, group in groups.items():
+            eager.foreach_mul_(group, factor.to(device) if isinstance(factor, Tensor) else factor)

@@ -1,0 +1,167 @@
+"""One optimizer's update. Fused, compiled and hand-written steps are ways through these same stages."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from treadle._torch import eager
+from treadle.engine.backend.device import TESTED
+from treadle.engine.context import Context, StepRecord
+from treadle.engine.update.backward import Backward, Loss, Pass, Piece, mean_of
+from treadle.engine.update.checks import Checks, LossScaler
+from treadle.engine.update.fused import Fused
+from treadle.engine.update.gradients import clip_factor, gradients_of, is_sparse, scale_, total_norm
+from treadle.engine.update.micro_batches import MicroBatches
+from treadle.engine.update.plan import Plan
+from treadle.errors import UsageError
+from treadle.metrics.aggregates import Mean
+from treadle.metrics.monitor import GRADIENT_NORM
+
+
+class Compiled(Protocol):
+    """Each method gives None, and has changed nothing, if this batch must run eagerly."""
+
+    def gradients(
+        self, step: int, loss: Loss, batch: Any, joined: bool, weights: tuple[float, float]
+    ) -> tuple[Pass, list[Any]] | None: ...
+
+    def update(self, step: int, loss: Loss, batch: Any) -> tuple[Pass, list[Any], Tensor] | None:
+        """With the clip and the optimizer's step. Gives the gradients' norm too."""
+
+    def close(self) -> None: ...
+
+
+class Update:
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        clip: float | None,
+        context: Context,
+        checks: Checks,
+        micro_batches: MicroBatches,
+        wants_norm: bool,
+    ) -> None:
+        self.name, self.optimizer, self.clip, self._wants_norm = name, optimizer, clip, wants_norm
+        self._context, self._checks, self._micro_batches = context, checks, micro_batches
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        self.scaler = LossScaler(context.device) if context.precision == "fp16" else None
+        if self._needs_closure and self.scaler:
+            kind = type(optimizer).__name__
+            raise UsageError(f"{kind} cannot work on scaled losses: use another precision than fp16")
+        self.plan = Plan()
+        self.backward = Backward(context, self.plan, checks, self.scaler)
+        self.fused = Fused(optimizer, context.device, not context.plain and context.device.type in TESTED)
+        self.compiled: Compiled | None = None
+        self.overflow: Any = None
+        """In fp16, whether the latest update was skipped."""
+        self.finished_gradients: list[tuple[int, int]] = []
+        """Those that `step.gradients` has left, by their ids and versions. They need no all-reduce or clip."""
+        self.is_stepping = False
+        eager.tell_scheduler_of_step(optimizer)
+
+    def __call__(self, step: StepRecord, loss: Loss, pieces: list[Piece], stepping: bool, around: Any = None) -> Pass:
+        """`around` is a context for the forward and backward passes."""
+        fused, compiled, self.finished_gradients = self.fused, self.compiled, []
+        fused.refresh()
+        whole = stepping and len(pieces) == 1 and not (self.scaler or self._micro_batches.size)
+        if compiled and whole and fused.groups and self._context.ranks.size == 1:
+            if outcome := compiled.update(step.number, loss, pieces[0][0]):
+                found, gradients, norm = outcome
+                for parameter, gradient in zip(fused.trainable, gradients, strict=True):
+                    parameter.grad = gradient
+                self._checks.finite(step.number, found.objective, [], norm)
+                self._offer_norm(step, norm)
+                return found
+            compiled = None
+        with around or nullcontext():
+            found = self._differentiate(step, loss, pieces, compiled)
+        gradients = gradients_of(fused.trainable)
+        self.check_and_clip(step, mean_of(found), gradients, self.scaler)
+        if stepping:
+            self._step(step, gradients, found, partial(self._differentiate, step, loss, pieces, compiled))
+        elif not self._skips():
+            self.finished_gradients = [(id(gradient), eager.version(gradient)) for gradient in gradients]
+        return found
+
+    def _differentiate(self, step: StepRecord, loss: Loss, pieces: list[Piece], compiled: Compiled | None) -> Pass:
+        """Leave the gradient of the mean loss in `.grad`."""
+        graph, parameters = partial(compiled.gradients, step.number) if compiled else None, self.fused.trainable
+        overlaps = self.plan.made and not (self.plan.compile_from or self._context.plain or self._micro_batches.auto)
+
+        def attempt(pieces: list[Piece]) -> Any:
+            for parameter in self.fused.every:
+                parameter.grad = None
+            return pieces, *self.backward(graph, loss, pieces, parameters, overlaps)
+
+        pieces, passes, all_reduce = self._micro_batches.run(step.number, attempt, pieces)
+        return self.backward.finish(passes, pieces, parameters, all_reduce)
+
+    def check_and_clip(
+        self, step: StepRecord, loss: Tensor | None, gradients: list[Tensor], scaler: Any = None
+    ) -> None:
+        """With a scaler, the engine's or the user's, a norm that is not finite is an overflow and no error."""
+        needs_norm = self.clip or scaler or self._wants_norm or not self._checks.has_kernel
+        if not needs_norm and self.fused.all_float32 and not any(map(is_sparse, gradients)):
+            return self._checks.finite(step.number, loss, gradients, None)
+        norm = total_norm(gradients, self._context.device)
+        self._checks.finite(step.number, loss, [], None if scaler else norm)
+        if scaler:
+            self.overflow = ~norm.isfinite()
+        if isinstance(scaler, LossScaler):
+            scaler.update(self.overflow)
+            if self._checks.immediate:
+                scaler.sync(step.number)
+        self._offer_norm(step, norm, self.overflow if scaler else None)
+        if self.clip:
+            scale_(gradients, clip_factor(norm, self.clip))
+
+    def _skips(self) -> bool:
+        """Whether fp16 has overflowed. The gradients are then cleared. It waits for the device."""
+        if skips := bool(self.scaler and self.overflow):
+            self.optimizer.zero_grad()
+        return skips
+
+    def _step(self, step: StepRecord, gradients: list[Tensor], found: Pass, again: Callable[[], Pass]) -> None:
+        fused, skip = self.fused, self._checks.skip
+        groups = fused.groups_for(gradients)
+        if (groups is None or skip is None) and self._skips():
+            return None
+        if groups is not None:
+            skip = skip if skip is None or not self.scaler else skip.maximum(self.overflow.float())
+            return fused.step(groups, self._checks.one, skip)
+        first = [found]
+
+        def closure() -> Tensor:
+            if first:
+                return mean_of(first.pop())
+            mean = mean_of(again())
+            self.check_and_clip(step, mean, gradients_of(fused.trainable))
+            return mean
+
+        fused.restore_counts()
+        self.is_stepping = True
+        try:
+            self.optimizer.step(*[closure] * self._needs_closure)
+        finally:
+            self.is_stepping = False
+
+    def _offer_norm(self, step: StepRecord, norm: Any, overflow: Tensor | None = None) -> None:
+        if self._wants_norm:
+            if overflow is not None and overflow.is_cpu:
+                norm = None if overflow else norm
+            elif overflow is not None:
+                norm = Mean(torch.where(overflow, 0, norm), ~overflow)
+            step.values[GRADIENT_NORM] = step.values[f"{GRADIENT_NORM}/{self.name}"] = norm
+
+    def close(self) -> None:
+        self.fused.restore_counts()
+        if self.compiled:
+            self.compiled.close()

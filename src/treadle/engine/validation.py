@@ -1,0 +1,56 @@
+"""Validation inside a run, and what follows from its scores."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from treadle.data.base import Source
+from treadle.engine.best import Best
+from treadle.engine.ema import EMA
+from treadle.engine.evaluate import Scorer
+from treadle.engine.options import Options
+from treadle.engine.schedules import Schedule
+from treadle.engine.state import State
+from treadle.metrics.triggers import Alarm
+from treadle.runs.history import Row
+
+
+class Validation:
+    def __init__(
+        self,
+        options: Options,
+        sources: dict[str, Source],
+        scorer: Callable[[], Scorer],
+        state: State,
+        ema: EMA,
+        best: Best,
+        schedules: list[Schedule],
+        stored: Callable[[str, Any, int], Any],
+    ) -> None:
+        """`stored` turns an image or text into what the history holds."""
+        self._score, self._patience, self.sources, self._scorer = options.score, options.patience, sources, scorer
+        self._state, self._ema, self._best, self._schedules, self._stored = state, ema, best, schedules, stored
+        self.due = Alarm(options.validate)
+
+    def __call__(self, step: Any, regular: bool) -> Row:
+        """One that is not `regular` is only for the run's end. One that fails has changed nothing."""
+        scorer = self._scorer()
+        with self._ema.applied():
+            scores = scorer.scores(self._score, self.sources, self._state)
+        scores |= {name: self._stored(f"valid/{name}", value, step.number) for name, value in scorer.shown.items()}
+        scores = {f"valid/{name}": value for name, value in scores.items()}
+        followers: list[Any] = [self._best, *self._schedules * regular]
+        before = copy.deepcopy([each.state_dict() for each in followers])
+        try:
+            step.events.add("validation")
+            if self._best.observe(step.number, scores, validation=True, regular=regular):
+                step.events.add("best")
+            for schedule in followers[1:]:
+                schedule.after_validation(step, scores)
+        except Exception:
+            for each, state in zip(followers, before, strict=True):
+                each.load_state_dict(state)
+            raise
+        if regular and self._patience and self._best.waited >= self._patience:
+            step.stop(f"no new best in {self._best.waited} validations")
+        return scores
