@@ -15,6 +15,7 @@ from torch import nn
 from watch.toys import Crash, column, crash_at
 
 import treadle
+from treadle.engine.context import StepRecord
 from treadle import At, Every, GradientNorm, Last, Max, Mean, Min, Monitor, On, ParameterNorm, Stack, Watch
 
 EPOCH = On("epoch")
@@ -343,7 +344,7 @@ def test_the_latest_value_wins_when_a_rank_has_no_samples():
     ranks = [Monitor(Watch("number", lambda step: step.number)) for _ in range(2)]
     for number, shares in enumerate([(4, 4), (1, 0)], 1):
         for monitor, samples in zip(ranks, shares, strict=True):
-            step = SimpleNamespace(number=number, samples=samples, values={})
+            step = StepRecord(number, 1, samples)
             monitor.before_step(step)
             monitor.after_step(step)
     assert ranks[0].read(lambda own: [own, ranks[1].state_dict()["window"]]) == {"number": 2}
@@ -353,7 +354,9 @@ def test_a_quantity_gets_the_samples_of_all_ranks():
     def share(*rows):
         x = torch.tensor(rows)
         values = {"each": x, "mean": x.mean(), "root": Mean(x.sum(), len(x), then=lambda mean: mean.sqrt())}
-        return SimpleNamespace(samples=len(x), values=values)
+        step = StepRecord(1, 1, len(x))
+        step.values = values
+        return step
 
     def feed(step, gather):
         monitor = Monitor([Average(name, name) for name in step.values])

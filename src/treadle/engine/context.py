@@ -9,6 +9,7 @@ import torch
 
 from treadle.engine.backend.distributed import Ranks
 from treadle.engine.counts import denominator_in_graph
+from treadle.engine.keywords import Precision
 from treadle.metrics.values import frozen
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,7 +33,7 @@ class Context:
     device: torch.device
     ranks: Ranks
     seed: int
-    precision: str
+    precision: Precision
     plain: bool
     """No speed-up at all."""
     say: Callable[[str], None]

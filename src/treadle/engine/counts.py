@@ -161,7 +161,7 @@ def has_only_labels(batch: Any) -> bool:
 
 def denominator_in_graph(value: Any) -> Any:
     """As `Counts.denominators`, from a value's autograd graph: at no cost to the forward pass, and only for logging."""
-    node, others = getattr(value, "grad_fn", None), []
+    node, count, others = getattr(value, "grad_fn", None), None, []
     while node is not None and (count := eager.nll_denominator(node)) is None:
         name, inputs = node.name(), [following for following, _ in node.next_functions]
         if name == "AddBackward0" and None not in inputs:
@@ -169,9 +169,7 @@ def denominator_in_graph(value: Any) -> Any:
         elif name not in SCALING_NODES:
             return None
         node = inputs[0] or inputs[-1]
-    if node is None or any(map(_is_nll, others)):
-        return None
-    return _number(count) if count.is_cpu else count
+    return None if count is None or any(map(_is_nll, others)) else _number(count)
 
 
 def _is_nll(node: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from treadle.metrics.triggers import Trigger
 
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "auto"]
 When = int | Trigger | Callable[[Any], Any] | None
 
 
@@ -24,7 +25,7 @@ class ScoringKeywords(TypedDict, total=False):
     """Decides all randomness from here on, which leaves out the model's initialisation."""
     device: str | torch.device | None
     """Such as "cpu", "cuda:1", "mps" or "xpu". By default where the model is, and for training else CUDA if present."""
-    precision: Literal["fp32", "tf32", "bf16", "fp16", "auto"]
+    precision: Precision
     """With "fp32" nothing is cast, "bf16" and "fp16" are mixed precision, and "auto" is the fastest that is native."""
     compile: bool | Literal["auto"]
     """Whether to compile. With "auto", training is compiled where the run is long enough to gain."""

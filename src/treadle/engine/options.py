@@ -7,16 +7,16 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
 from treadle._torch import eager
-from treadle.engine.keywords import Keywords
+from treadle.engine.keywords import Keywords, Precision
 from treadle.errors import UsageError
 from treadle.metrics.triggers import Every, On, as_trigger
 
-PRECISIONS = ("fp32", "tf32", "bf16", "fp16", "auto")
+PRECISIONS = get_args(Precision)
 
 
 @dataclass(kw_only=True)
@@ -36,7 +36,7 @@ class Options:
     score: Callable[[Any], Any] | None = None
     schedule: Any = None
     clip: float | Mapping[Any, float | None] | None = None
-    precision: str = "fp32"
+    precision: Precision = "fp32"
     compile: bool | Literal["auto"] = "auto"
     channels_last: bool | Literal["auto"] = "auto"
     plain: bool = False

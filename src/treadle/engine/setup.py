@@ -111,7 +111,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     if (steered or best.needs_validation) and not valid:
         raise UsageError("best, patience and schedules that follow validation scores need valid=")
 
-    plan = ranks.on_rank0(lambda: _plan(context, options, previous)) | {"switches_inside": inside}
+    plan: dict[str, Any] = ranks.on_rank0(lambda: _plan(context, options, previous)) | {"switches_inside": inside}
     experiment = Experiment(
         options=options,
         state=state,
@@ -196,7 +196,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         finish.leave_as_finished(previous)
     else:
         updates.write_plans()
-    exits.callback(lambda: folder.is_lost or record.close())
+    exits.callback(record.close)
     exits.push(lambda kind, *_: attributes.revert_unsaved() if kind and folder.run.path else None)
     for sink in logger.sinks:  # closed after the last row and status are written
         exits.callback(getattr(sink, "close", lambda: None))
@@ -257,7 +257,9 @@ def _claim(
     ranks, where = Ranks(device), options.run
     ranks.forget_failure()
     console = exits.enter_context(closing(Console(options.quiet or ranks.rank > 0)))
-    folder, previous, last_status = exits.enter_context(closing(Folder())), {}, {}
+    folder = exits.enter_context(closing(Folder()))
+    previous: dict[str, Any] = {}
+    last_status: dict[str, Any] = {}
     if where is not False:
         folder.run.path, previous, last_status = ranks.on_rank0(lambda: folder.claim(where))
 

@@ -68,7 +68,7 @@ class State:
 
     def parameters(self) -> dict[str, Tensor]:
         """The modules' parameters, and the tensors of the state that an optimizer may train."""
-        own = {name: tensor for name, tensor in self.of_type(Tensor).items() if self.originals.get(name) is tensor}
+        own: dict[str, Any] = {k: t for k, t in self.of_type(Tensor).items() if self.originals.get(k) is t}
         inside = {key: p for name, module in self.modules.items() for key, p in module.named_parameters(name)}
         return inside | {name: tensor for name, tensor in own.items() if tensor.requires_grad}
 
@@ -157,7 +157,7 @@ class State:
         parts, restore_rng = list(self.submodules().values()), rng_restorer()
         attributes = [dict(vars(part)) for part in parts]
         buffers = [(part, *named) for part in parts for named in part.named_buffers(recurse=False)]
-        copies = [(*place, buffer, buffer.detach().clone()) for *place, buffer in buffers if not is_lazy(buffer)]
+        copies = [(part, name, each, each.detach().clone()) for part, name, each in buffers if not is_lazy(each)]
 
         def undo() -> None:
             restore_rng()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle._torch import eager
+from treadle.engine.keywords import Precision
 from treadle.errors import UsageError
 from treadle.runs.provenance import processor
 from treadle.runs.weights import is_sharded
@@ -76,7 +77,7 @@ def name_of(device: torch.device) -> str:
     return str(module.get_device_name(device) if hasattr(module, "get_device_name") else device.type)
 
 
-def pick_precision(wanted: str, device: torch.device) -> str:
+def pick_precision(wanted: Precision, device: torch.device) -> Precision:
     if wanted != "auto":
         return wanted
     if device.type != "cuda":

@@ -51,7 +51,8 @@ class Finish:
     ) -> None:
         """From the checkpoint that the run continues at, after so many whole epochs, tell whether it had finished."""
         progress, self._last_status = self._progress, last_status
-        self._earlier, self._outputs = (shared["ending"], shared["outputs"]) if shared else (None, [])
+        self._earlier: Any = shared and shared["ending"]
+        self._outputs: list[str] = shared["outputs"] if shared else []
         self._tail = (
             self._earlier["tail"] if self._earlier else shared["history"] if shared else 0
         )  # the last row's start

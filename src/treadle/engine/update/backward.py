@@ -162,7 +162,7 @@ class Backward:
             nodes = _nodes(objective) if self._has_others is not False or overlap else []
             if self._has_others is None:
                 self._has_others = not {node.variable for node in nodes if hasattr(node, "variable")} <= {*parameters}
-            if reentrant := any(isinstance(node, BackwardCFunction) and "Checkpoint" in node.name() for node in nodes):
+            if reentrant := any(isinstance(node, BackwardCFunction) and "Checkpoint" in type(node).__name__ for node in nodes):
                 # It runs a backward pass of its own, which a list of inputs would forbid, and may call a hook twice.
                 self.eager_only = "reentrant checkpointing is not compiled"
             seed = seed_of(found, joined, weights)
@@ -188,7 +188,7 @@ def _joined_values(passes: list[Pass], pieces: list[Piece]) -> tuple[Values, dic
     real = [(found, samples) for found, (_, samples) in zip(passes, pieces, strict=True) if samples != 0]
     values, denominators = {}, {}
     for name in dict.fromkeys(name for found in passes for name in found.values):
-        shares = [
+        shares: list[Any] = [
             (found.values[name], found.denominators.get(name, samples))
             for found, samples in real or [(passes[0], 1)]
             if found.values.get(name) is not None

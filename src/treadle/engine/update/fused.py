@@ -133,7 +133,7 @@ class Fused:
             flags = [bool(settings.get(flag)) for flag in ("decoupled_weight_decay", "nesterov", "maximize")]
             groups.append(Group(Rule(self._adam, *flags), parameters, columns, []))
         for group in groups if self._adam else ():
-            for state in map(self.optimizer.state.get, group.parameters):
+            for state in (self.optimizer.state[parameter] for parameter in group.parameters):
                 state["step"] = state["step"].to(self._device, torch.float32, non_blocking=True)
                 group.steps.append(state["step"])
             self._counts_moved = self._device.type != "cpu"

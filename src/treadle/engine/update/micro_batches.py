@@ -44,7 +44,7 @@ class MicroBatches:
             except torch.OutOfMemoryError as error:
                 failure = error.with_traceback(None)  # its frames hold the activations
             largest = max(samples or 1 for _, samples in pieces)
-            failed, largest = self._context.ranks.all_reduce_max(failure is not None, largest)
+            failed, largest = map(int, self._context.ranks.all_reduce_max(failure is not None, largest))
             if not failed:
                 return result
             if largest == 1:
@@ -52,7 +52,7 @@ class MicroBatches:
             result = failure = None
             gc.collect()
             undo()
-            self.halvings.append([step, size := (int(largest) + 1) // 2])
+            self.halvings.append([step, size := (largest + 1) // 2])
             self._context.say(f"Out of memory at step {step}: batches now run in micro-batches of {size}.")
             self._announce()
 

@@ -139,7 +139,7 @@ class Update:
             return fused.step(groups, self._checks.one, skip)
         first = [found]
 
-        def closure() -> Tensor:
+        def closure() -> Any:
             if first:
                 return mean_of(first.pop())
             mean = mean_of(again())
