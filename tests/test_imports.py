@@ -9,7 +9,4 @@ def test_there_is_no_import_circle():
     graph = grimp.build_graph("treadle", exclude_type_checking_imports=False, cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert "treadle.runs.run" in imports["treadle"]  # which is there for type checkers alone
-    if "treadle.engine.session" in imports:  # the one exception: the parts around Session import each other
-        engine = graph.find_descendants("treadle.engine")
-        imports |= {module: imports[module] - engine for module in engine}
     TopologicalSorter(imports).prepare()  # its CycleError lists the circle

@@ -3,7 +3,6 @@
 import copy
 import pickle
 import signal
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +14,8 @@ from torch import nn
 from watch.toys import Crash, column, crash_at
 
 import treadle
-from treadle.engine.context import StepRecord
 from treadle import At, Every, GradientNorm, Last, Max, Mean, Min, Monitor, On, ParameterNorm, Stack, Watch
+from treadle.engine.context import StepRecord
 
 EPOCH = On("epoch")
 

@@ -162,7 +162,9 @@ class Backward:
             nodes = _nodes(objective) if self._has_others is not False or overlap else []
             if self._has_others is None:
                 self._has_others = not {node.variable for node in nodes if hasattr(node, "variable")} <= {*parameters}
-            if reentrant := any(isinstance(node, BackwardCFunction) and "Checkpoint" in type(node).__name__ for node in nodes):
+            if reentrant := any(
+                isinstance(node, BackwardCFunction) and "Checkpoint" in type(node).__name__ for node in nodes
+            ):
                 # It runs a backward pass of its own, which a list of inputs would forbid, and may call a hook twice.
                 self.eager_only = "reentrant checkpointing is not compiled"
             seed = seed_of(found, joined, weights)
