@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from reading import trained
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import treadle
@@ -45,6 +46,19 @@ def test_they_reach_the_parts_of_a_zip_that_can_take_them():
 def test_they_are_refused_where_they_cannot_apply(data, keywords, message):
     with pytest.raises(treadle.UsageError, match=message):
         read(data, **keywords)
+
+
+@pytest.mark.parametrize("data", [list(range(7)), Streamed(), TensorDataset(X)])
+def test_a_run_resumes_under_them_and_refuses_a_change(data):
+    def go(stops, drop_last):
+        keywords = {
+            "collate": lambda samples: [int(sample[0] if type(sample) is tuple else sample) for sample in samples]
+        }
+        return trained(lambda: data, stops, show=list, batch_size=3, shuffle=False, drop_last=drop_last, **keywords)
+
+    assert go([2, 3], True) == [[0, 1, 2], [3, 4, 5]] * 3
+    with pytest.raises(treadle.Changed, match="drop_last"):
+        go([1], False)
 
 
 @pytest.mark.parametrize("data", [list(range(7)), Streamed(), TensorDataset(X)])

@@ -14,6 +14,7 @@ from harness import Crash, assert_identical, crash_at, interrupted, loss, net, s
 from torch.utils.data import DataLoader
 
 import treadle
+from treadle.data import feed
 from treadle.data.adapters import as_source
 from treadle.data.advice import remedy
 from treadle.engine import data_wait, profile, status
@@ -25,6 +26,7 @@ def spend(monkeypatch):
     """`spend(seconds, result)` moves the clock."""
     now = [0.0]
     monkeypatch.setattr(profile, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(feed, "monotonic", lambda: now[0])
     monkeypatch.setattr(data_wait, "monotonic", lambda: now[0])
     monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: now[0], time=lambda: now[0]))
 

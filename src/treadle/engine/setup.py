@@ -221,8 +221,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     if isinstance(timer, Profile):
         exits.enter_context(timer.writing(folder, status.clock))
 
-    data_wait = DataWait(feed)
-    next_batch, ends_epoch = (timer.timed("data", data_wait.timed(read)) for read in (feed.next, feed.ends_epoch))
+    next_batch, ends_epoch = (timer.timed("data", read) for read in (feed.next, feed.ends_epoch))
     log, zipped = timer.timed("logging", logger.log), isinstance(feed.source, Zip)
     return Parts(
         context=context,
@@ -231,7 +230,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         folder=folder,
         state=state,
         feed=feed,
-        data_wait=data_wait,
+        data_wait=DataWait(feed),
         next_batch=next_batch,
         seeds=seeds,
         learning_rates=learning_rates,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -110,12 +110,6 @@ def selected(device: torch.device, precision: str = "fp32") -> Iterator[None]:
         finally:
             if sets_tf32:
                 matmul.allow_tf32 = False
-
-
-def is_idle(device: torch.device) -> bool:
-    with suppress(RuntimeError):  # not every accelerator can tell
-        return device.type == "cpu" or torch.accelerator.current_stream(device).query()
-    return False
 
 
 def scalar(value: Any, device: torch.device) -> Tensor:
