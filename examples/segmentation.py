@@ -47,6 +47,7 @@ run = treadle.fit(
     optimizer=torch.optim.AdamW(model.parameters(), lr=0.003),
     batch_size=16,
     epochs=100,
+    channels_last=True,
     best="max:valid/night/iou",
     patience=3,
     run="runs/segmentation",
@@ -54,7 +55,7 @@ run = treadle.fit(
 
 run.load(model, "best")
 pictures, truth = unseen
-found = treadle.predict(model, lambda model, pictures: model(pictures).argmax(1), pictures)
+found = treadle.predict(model, lambda model, pictures: model(pictures).argmax(1), pictures, channels_last=True)
 
 section = treadle.Section("By night").images(pictures, title="Pictures")
 section.images(truth / 2, title="Truth").images(found / 2, title="Found").save(run)

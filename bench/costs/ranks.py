@@ -39,6 +39,7 @@ def by_treadle(steps: int, precision: str) -> list[float]:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     ends = []
     keywords = {"precision": precision, "compile": False, "device": "cpu", "run": False, "quiet": True, "seed": 0}
+    keywords["channels_last"] = True  # as in the hand loop
     hooks = [lambda _: ends.append(time.perf_counter())]
     treadle.fit(model, loss, data, optimizer=optimizer, batch_size=BATCH, steps=steps, hooks=hooks, **keywords)
     return ends

@@ -98,7 +98,12 @@ def monitors(folder: Path, scale: float) -> None:
     """
     mlp = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
     cases = {
-        "ResNet-20, batch 128, eager": (ResNet20(), (1280, 3, 32, 32), 1, {"batch_size": 128, "precision": "auto"}),
+        "ResNet-20, batch 128, eager": (
+            ResNet20(),
+            (1280, 3, 32, 32),
+            1,
+            {"batch_size": 128, "precision": "auto", "channels_last": True},
+        ),
         "MLP 32-64-10, batch 64, eager": (mlp, (6400, 32), 100, {"batch_size": 64}),
         "MLP 32-64-10, batch 64, compiled": (mlp, (6400, 32), 100, {"batch_size": 64, "compile": True}),
     }

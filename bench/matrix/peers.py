@@ -269,7 +269,7 @@ def with_treadle(job: Job, compile: bool = False) -> None:
         "batch_size": job.size,
         "precision": "bf16" if cell.bf16 else "fp32",
     }
-    keywords |= {"compile": compile}
+    keywords |= {"compile": compile, "channels_last": True if cell.tuned else "auto"}
     if cell.scores:
         call, function = (treadle.evaluate, losses[""]) if cell.call == "evaluate" else (treadle.predict, outputs_of)
         keep_scoring(job, partial(call, model, function, data, **keywords))

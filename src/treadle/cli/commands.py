@@ -116,7 +116,8 @@ def _with_local_paths(settings: Any) -> Any:
 
 def _with_flags(advice: str) -> str:
     """The engine's advice, with its keywords spelt as flags."""
-    advice = re.sub(r"\b(batch_size|accumulate)=(?=\d)", lambda name: f"--{name[1].replace('_', '-')} ", advice)
+    keyword = r'\b(batch_size|micro_batch_size|accumulate|channels_last)="?(\d+|auto|False)"?'
+    advice = re.sub(keyword, lambda found: f"--{found[1].replace('_', '-')} {found[2].lower()}", advice)
     return re.sub(r"allow=\[(.*)\]", lambda names: " ".join(["--allow", *re.findall("'(.*?)'", names[1])]), advice)
 
 

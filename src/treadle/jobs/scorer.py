@@ -7,13 +7,14 @@ from typing import Any
 from treadle.data.adapters import as_source
 from treadle.engine.best import score_of
 from treadle.engine.evaluate import Sets, evaluate
+from treadle.engine.keywords import ScoringKeywords
 from treadle.errors import UsageError
 from treadle.jobs.rules import Rules, Scores
 from treadle.metrics.plateau import has_stalled
 from treadle.runs.history import finite
 from treadle.runs.run import Run, parse_rule
 
-KEYWORDS = {"batch_size", "device", "precision", "workers", "seed", "state"}
+KEYWORDS = {*ScoringKeywords.__annotations__, "state"} - {"compile"}
 
 
 class Scorer:

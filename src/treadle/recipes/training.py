@@ -1,6 +1,7 @@
 """The settings that every training command shares: the engine's keywords."""
 
 import dataclasses
+import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -23,6 +24,11 @@ SINKS = {"tensorboard": "TensorBoard", "mlflow": "MLflow", "wandb": "WandB"}
 _NOT_KEYWORDS = ("data", "ranks", *SINKS)
 
 
+def no_flag(value: Any) -> Any:
+    """For an inherited setting that means nothing to a command: it keeps this value, and is not saved."""
+    return field(default_factory=lambda: value, init=False)
+
+
 @dataclass(kw_only=True)
 class Training(Bounded):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
@@ -43,6 +49,11 @@ class Training(Bounded):
     """Samples in a batch, over all ranks together."""
     accumulate: int = 1
     """Batches joined in one step."""
+    micro_batch_size: int | Literal["auto"] | None = None
+    """Run each batch in pieces of at most this size, to save memory; BatchNorm then sees one piece at a time.
+    With auto, they are halved whenever memory runs out."""
+    drop_last: bool = False
+    """Leave out the short batch at the end of each epoch."""
     seed: int = 0
     """Decides the first weights, the data's order and the augmentation."""
     clip: float | None = None
@@ -51,12 +62,16 @@ class Training(Bounded):
     """Decay of a weight average, which is then what is validated and loaded."""
     init: Path | None = None
     """A run or weights file to start from, with a fresh optimizer."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
     """With auto, the fastest that this hardware runs natively."""
     compile: bool | Literal["auto"] = "auto"
     """Whether to compile the update. With auto, only where the run is long enough to gain."""
+    channels_last: bool | Literal["auto"] = True
+    """Whether the engine gives convolutions their inputs in the channels_last layout, where that is faster."""
+    plain: bool = False
+    """Use none of the engine's speed-ups, to rule them out."""
     device: str | None = None
-    """Such as cpu or cuda:1. By default the best present."""
+    """Such as cpu, cuda:1 or mps. By default a CUDA GPU if there is one."""
     deterministic: bool = True
     """Whether to keep to kernels that repeat bit for bit."""
     workers: int = 0
@@ -91,6 +106,8 @@ class Training(Bounded):
     def __post_init__(self) -> None:
         self.at_least(1, "epochs", "steps", "batch_size", "accumulate", "ranks", "patience")
         self.at_least(0, "workers")
+        if self.micro_batch_size != "auto":
+            self.at_least(1, "micro_batch_size")
         self.within(0, 2**63 - 1, "seed")
         for name in _TRIGGERS:
             self._period(name)
@@ -125,6 +142,16 @@ class Training(Bounded):
         del values["run"], values["allow"], values["profile"]  # these belong to one call, not to the run
         keywords["notes"] = {"recipe": recipe, "settings": values}
         return {name: value for name, value in keywords.items() if value is not None}
+
+    def scoring_keywords(self) -> dict[str, Any]:
+        """Those that `evaluate`, `predict` and `follow` take over from training."""
+        return {"channels_last": self.channels_last, "plain": self.plain}
+
+    def steps_per_epoch(self, samples: int) -> int:
+        batches = samples // self.batch_size if self.drop_last else math.ceil(samples / self.batch_size)
+        if not batches:
+            raise treadle.UsageError(f"{samples} samples give no batch of {self.batch_size} with --drop-last")
+        return math.ceil(batches / self.accumulate)
 
     def _period(self, name: str) -> dict[str, Any]:
         value = getattr(self, name)

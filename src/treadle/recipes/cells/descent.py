@@ -24,7 +24,7 @@ class Calendar:
 
     @classmethod
     def of(cls, settings: Shared, samples: int) -> "Calendar":
-        per_epoch = math.ceil(samples / (settings.batch_size * settings.accumulate))
+        per_epoch = settings.steps_per_epoch(samples)
         return cls(per_epoch, settings.steps or per_epoch * (settings.epochs or 1), settings.final_rate / settings.rate)
 
     def elapsed(self, progress: float) -> float:

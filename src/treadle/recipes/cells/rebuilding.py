@@ -38,7 +38,13 @@ def scoring(run: "treadle.Run", data: str | None) -> dict[str, Any]:
         images = settings.load().valid
     else:
         images = vision.load_labelled(data, run.config["classes"], tuple(run.config["shape"]))
-    return {"model": model, "loss": score, "data": images, "batch_size": settings.batch_size}
+    return {
+        "model": model,
+        "loss": score,
+        "data": images,
+        "batch_size": settings.batch_size,
+        **settings.scoring_keywords(),
+    }
 
 
 def _rebuild(run: "treadle.Run") -> tuple[Search | Retraining, nn.Module]:

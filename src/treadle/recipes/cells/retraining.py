@@ -77,6 +77,7 @@ def train(settings: Retraining) -> "treadle.Run":
                 batch_size=settings.batch_size,
                 device=loop.device,
                 precision=loop.precision,
+                **settings.scoring_keywords(),
             )
             loop.record({f"test/{name}": value for name, value in test.items()} | {"parameters": counts[0]})
     return loop.run

@@ -28,7 +28,7 @@ def predict(settings: Predict) -> None:
     for start in range(0, len(paths), FILES_AT_ONCE):
         files = paths[start : start + FILES_AT_ONCE]
         images = torch.from_numpy(vision.read_pictures(files, (height, width), grey=channels == 1))
-        logits = logits_of(model, images, device=settings.device)
+        logits = logits_of(model, images, device=settings.device, channels_last=True)
         chances, indices = logits.softmax(1).topk(min(settings.top, len(classes)))
         for file, row, ranked in zip(files, chances.tolist(), indices.tolist(), strict=True):
             answers = {classes[index]: chance for index, chance in zip(ranked, row, strict=True)}

@@ -45,7 +45,7 @@ def train(settings: Classify) -> "treadle.Run":
             state["odd_epoch"].fill_(step.epoch % 2)
             step.log(step.update(optimizer, loss))
         if "test/accuracy" not in loop.run.metrics:
-            _test(loop, model, images)
+            _test(loop, model, images, settings)
     return loop.run
 
 
@@ -61,9 +61,9 @@ def logits_of(model: nn.Module, images: Tensor, **keywords: Any) -> Tensor:
     return treadle.predict(model, lambda model, x: model(x), images, batch_size=SCORING_BATCH, **keywords)
 
 
-def _test(loop: "treadle.Loop", model: nn.Module, images: vision.Images) -> None:
+def _test(loop: "treadle.Loop", model: nn.Module, images: vision.Images, settings: Classify) -> None:
     x, labels = images.test
-    logits = logits_of(model, x, device=loop.device, precision=loop.precision)
+    logits = logits_of(model, x, device=loop.device, precision=loop.precision, **settings.scoring_keywords())
     if loop.outputs:
         mistakes("test images", x, labels, logits, images.classes).save(loop.run)
     loop.record({f"test/{name}": value.double().mean().item() for name, value in _values(logits, labels).items()})
@@ -84,4 +84,4 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
         images = settings.load().valid
     else:
         images = vision.load_labelled(data, run.config["classes"], tuple(run.config["shape"]))
-    return {"model": model, "loss": score, "data": images, "batch_size": SCORING_BATCH}
+    return {"model": model, "loss": score, "data": images, "batch_size": SCORING_BATCH} | settings.scoring_keywords()

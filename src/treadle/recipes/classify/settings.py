@@ -57,9 +57,6 @@ class Classify(Training):
     def load(self) -> "vision.Images":
         return vision.load_images(self.data, self.image_size, self.valid_size)
 
-    def steps_per_epoch(self, images: "vision.Images") -> int:
-        return math.ceil(len(images.train[0]) / (self.batch_size * self.accumulate))
-
     def fitted_to(self, images: "vision.Images") -> Self:
         """With nothing left to the data, so that the saved settings say what ran."""
         side = min(images.shape[1:])
@@ -67,7 +64,7 @@ class Classify(Training):
             raise treadle.UsageError(f"a side of {side} pixels is too short; give --image-size {LEAST_SIDE} or more")
         if max(self.crop, self.cutout) >= side:
             raise treadle.UsageError(f"--crop and --cutout must be below the images' shorter side, {side}")
-        epochs = self.epochs or max(EPOCHS, math.ceil(LEAST_STEPS / self.steps_per_epoch(images)))
+        epochs = self.epochs or max(EPOCHS, math.ceil(LEAST_STEPS / self.steps_per_epoch(len(images.train[0]))))
         flip = images.mirrored if self.flip == "auto" else self.flip
         return dataclasses.replace(self, epochs=None if self.steps else epochs, flip=flip)
 

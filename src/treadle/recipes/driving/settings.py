@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, Self, cast
 from treadle import UsageError
 from treadle.recipes.driving.sim.sample import sample_folder
 from treadle.recipes.settings import options, plain
-from treadle.recipes.training import Training
+from treadle.recipes.training import Training, no_flag
 
 EPOCHS = 5
 Trunk = Literal["conv", "resnet18", "resnet34"]
@@ -61,6 +61,7 @@ class Driving(Training):
     """Episodes to validate on. By default the last tenth of the episodes is held out."""
     epochs: int | None = None
     """How many epochs to train, each of as many draws as there are samples. By default 5."""
+    drop_last: bool = no_flag(False)  # every batch is drawn whole
     best: list[str] | None = _listed("min:valid/loss", "min:valid/mse")
     workers: int = 0
     """Threads that fill the cache. With 0, one for each core."""

@@ -113,4 +113,5 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
     (frames,) = _frames([validation_samples(settings)], settings, model)
     if frames is None:
         raise treadle.UsageError(f"{run.path} has no validation episodes of its own; give --data")
-    return {"model": model, "loss": partial(score, settings), "data": frames, "batch_size": SCORING_BATCH}
+    keywords = {"model": model, "loss": partial(score, settings), "data": frames, "batch_size": SCORING_BATCH}
+    return keywords | settings.scoring_keywords()

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from treadle import UsageError
 from treadle.recipes.bounds import Bounded
 from treadle.recipes.sequence.layout import Layout
-from treadle.recipes.training import Training
+from treadle.recipes.training import Training, no_flag
 
 BUILT_IN = "python"
 MAX_RATE, MAX_LENGTH, MAX_WIDTH = 384_000, 10**8, 16_384
@@ -41,6 +41,9 @@ class Train(Training):
     steps: int | None = 8000
     batch_size: int = 32
     """Rows read side by side, over all ranks together."""
+    micro_batch_size: None = no_flag(None)  # the hidden state belongs to a whole batch
+    drop_last: bool = no_flag(False)
+    channels_last: bool = no_flag(False)
     clip: float | None = 1.0
     average: float | None = 0.98
     validate: int | str | None = 500

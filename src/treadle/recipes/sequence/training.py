@@ -95,7 +95,7 @@ def choose_alphabet(settings: Train, found: corpus.Corpus) -> Alphabet:
 
 def evaluation(task: Task, model: Model, data: treadle.Segments) -> dict[str, Any]:
     state: dict[str, Any] = {"hidden": None}
-    return {"model": model, "loss": make_loss(task, state), "data": data, "state": state}
+    return {"model": model, "loss": make_loss(task, state), "data": data, "state": state, "plain": task.settings.plain}
 
 
 def training_data(settings: Train, examples: list[np.ndarray]) -> treadle.Segments:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,10 @@ class Distribution(nn.Module):
         super().__init__()
         self.units, self.choices = list(units), list(choices)
         self.logits = nn.Parameter(torch.zeros(len(units), len(choices), dtype=torch.float64))
+
+    def to(self, *_: Any, **__: Any) -> Self:
+        """It stays on the CPU, where paths are drawn: some accelerators have no float64."""
+        return self
 
     def sample(self) -> tuple[Widths, Tensor]:
         """A path drawn with torch's generator, and the gradient of its log-probability by the logits."""

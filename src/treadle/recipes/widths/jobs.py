@@ -9,7 +9,10 @@ from treadle.recipes.widths.paths import JOBS, SHARED, TRAIN, folder_of
 from treadle.recipes.widths.settings import Search
 from treadle.recipes.widths.space import Widths, text
 
-LEFT_OUT = ("run", "allow", "quiet", "profile", "device", "ranks", "keep", "page_every", *SINKS)
+LEFT_OUT = (
+    *("run", "allow", "quiet", "profile", "device", "ranks", "keep", "page_every", *SINKS),
+    *("plain", "channels_last", "micro_batch_size"),
+)
 """These may change when a search continues, and a job that is written again must be the same."""
 
 
@@ -33,5 +36,7 @@ class Jobs:
         settings, folder, name = self._settings, folder_of(self._run), f"{self._started}-{suffix}"
         init = (settings.init or folder / SHARED) if settings.warm_jobs else None
         values = settings.training(path=[text(path)], epochs=settings.job_epochs, init=init).values()
+        if not settings.drop_last:  # as in the jobs of a search that was stored without this setting
+            del values["drop_last"]
         treadle.submit(folder / JOBS, name, TRAIN, {key: value for key, value in values.items() if key not in LEFT_OUT})
         return {"name": name, "kind": kind, "epoch": epoch, "path": text(path)}

@@ -22,12 +22,20 @@ from treadle.recipes.widths.settings import Search
 from treadle.recipes.widths.space import Widths
 from treadle.recipes.widths.task import SCORING_BATCH, Batch, Task
 
-FOR_REPLICAS = ("batch_size", "accumulate", "clip", "compile", "deterministic")
+FOR_REPLICAS = (
+    *("batch_size", "accumulate", "micro_batch_size", "drop_last", "clip"),
+    *("compile", "channels_last", "plain", "deterministic"),
+)
 
 
-def answers(network: Slimmable, path: Widths, batch: Batch, precision: str) -> Tensor:
+def answers(network: Slimmable, path: Widths, batch: Batch, precision: str, **keywords: Any) -> Tensor:
     logits = treadle.predict(
-        network, lambda network, x: network(x, path), batch[0], batch_size=SCORING_BATCH, precision=precision
+        network,
+        lambda network, x: network(x, path),
+        batch[0],
+        batch_size=SCORING_BATCH,
+        precision=precision,
+        **keywords,
     )
     return torch.stack([F.cross_entropy(logits, batch[1], reduction="none"), logits.argmax(1) == batch[1]], 1).double()
 
@@ -43,8 +51,8 @@ class Recalibrated:
         self._task, self._network, self._precision = task, network, precision
 
     def __call__(self, paths: Sequence[Widths], rows: Sequence[int]) -> Tensor:
-        batch = held_out(self._task, rows)
-        return torch.stack([answers(self._network, path, batch, self._precision) for path in paths])
+        batch, keywords = held_out(self._task, rows), self._task.settings.scoring_keywords()
+        return torch.stack([answers(self._network, path, batch, self._precision, **keywords) for path in paths])
 
     def close(self) -> None:
         pass
@@ -110,7 +118,9 @@ def _on_one_thread(
     try:
         replica = Replica(task, safetensors.torch.load(weights), path)
         replica.train(steps, precision=precision, device=device)
-        return answers(replica.network, path, held_out(task, rows), precision).tolist()
+        return answers(
+            replica.network, path, held_out(task, rows), precision, **task.settings.scoring_keywords()
+        ).tolist()
     finally:
         torch.set_num_threads(threads)
 

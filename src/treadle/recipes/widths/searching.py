@@ -62,6 +62,9 @@ class Searcher:
         settings = self.settings
         keywords = settings.keywords(SEARCH)
         keywords["config"] |= {name: keywords.pop(name, None) for name in FOR_WEIGHTS}
+        keywords.pop("micro_batch_size", None)
+        if keywords.pop("drop_last"):  # a search that was stored without this setting has not changed
+            keywords["config"]["drop_last"] = True
         keywords["config"] |= self.task.config | {"law": type(self.distribution).__name__}
         # The loop's own data is only places, so the images are compared here.
         keywords["config"]["pixel_sums"] = [

@@ -39,9 +39,11 @@ class Task:
         self.settings, self.images = settings, images
         self.space = Space(images.shape, len(images.classes), settings.blocks)
         self.uniform = {f"{ratio:g}": self.space.uniform(ratio) for ratio in settings.ratios}
-        self.steps_per_epoch = math.ceil(len(images.train[1]) / (settings.batch_size * settings.accumulate))
+        self.steps_per_epoch = settings.steps_per_epoch(len(images.train[1]))
         self.default_epochs = max(EPOCHS, math.ceil(LEAST_STEPS / self.steps_per_epoch))
         self.config = {"classes": images.classes, "shape": list(images.shape)}
+        self.scoring = {"batch_size": SCORING_BATCH, **settings.scoring_keywords()}
+        """Keywords for `evaluate`, `predict` and `follow`."""
 
     def beside_uniform(self, paths: dict[str, Widths]) -> dict[str, Widths]:
         return paths | {name: path for name, path in self.uniform.items() if path not in paths.values()}

@@ -17,7 +17,7 @@ from treadle.recipes.widths.pages import TrainingPages
 from treadle.recipes.widths.paths import TRAIN, read_path, recipe_of
 from treadle.recipes.widths.settings import Train
 from treadle.recipes.widths.space import Widths, text
-from treadle.recipes.widths.task import SCORING_BATCH, Task
+from treadle.recipes.widths.task import Task
 
 LEAST_RATE = 1e-8
 
@@ -83,9 +83,7 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
             pages.add(step, paths, values, optimizer.param_groups[0]["lr"], time.perf_counter() - began)
         if "test/accuracy" not in loop.run.metrics:
             loop.run.load(model, "best")
-            tested = treadle.evaluate(
-                model, scored, task.images.test, batch_size=SCORING_BATCH, precision=loop.precision
-            )
+            tested = treadle.evaluate(model, scored, task.images.test, precision=loop.precision, **task.scoring)
             loop.record({f"test/{name}": value for name, value in tested.items()})
         pages.finish()
     if loop.outputs:
@@ -97,7 +95,7 @@ def accuracies(loop: "treadle.Loop", task: Task, network: Slimmable) -> str:
     """In words, on the held-out images: of the network's listed paths, or of a supernet's uniform ones."""
     names = {path: name for name, path in task.uniform.items()}
     paths = {names.get(path, text(path)): path for path in network.listed} or task.uniform
-    where: dict[str, Any] = {"batch_size": SCORING_BATCH, "device": loop.device, "precision": loop.precision}
+    where: dict[str, Any] = task.scoring | {"device": loop.device, "precision": loop.precision}
     values = treadle.evaluate(network, partial(score, paths=paths), task.images.valid, **where)
     return "; ".join(f"{values[f'accuracy/{name}']:.1%} at {name}" for name in paths)
 
@@ -110,4 +108,4 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
     images = trainer.task.images
     scored = images.valid if data is None else vision.load_labelled(data, images.classes, images.shape)
     loss = partial(score, paths=trainer.paths)
-    return {"model": trainer.model, "loss": loss, "data": scored, "batch_size": SCORING_BATCH}
+    return {"model": trainer.model, "loss": loss, "data": scored, **trainer.task.scoring}

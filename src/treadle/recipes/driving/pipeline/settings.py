@@ -9,15 +9,11 @@ from typing import Any, ClassVar, Literal
 from treadle import UsageError
 from treadle.recipes.driving.settings import Driving, Small
 from treadle.recipes.driving.sim.settings import DENSITIES, Collect, Density, Drive, Looks
-from treadle.recipes.training import SINKS
+from treadle.recipes.training import SINKS, no_flag
 
 Model = Literal["expert", "straight", "teacher", "mimic", "untaught", "baseline"]
-HARMLESS = ("workers", "device", "compile", "log", "save", "save_at", "keep", "quiet", *SINKS)
+HARMLESS = ("workers", "device", "compile", "channels_last", "plain", "log", "save", "save_at", "keep", "quiet", *SINKS)
 OF_ONE_CALL = ("run", "profile")
-
-
-def _no_flag(value: Any) -> Any:
-    return field(default_factory=lambda: value, init=False)
 
 
 @dataclass(kw_only=True)
@@ -60,16 +56,16 @@ class Pipeline(Small):
     """Where to score: in the looks that are recorded, in those that never are, or both."""
     densities: list[Density] = field(default_factory=lambda: list(DENSITIES))
     """In how much traffic to score."""
-    model: Any = _no_flag("baseline")
-    teacher: Any = _no_flag(None)
-    init: Any = _no_flag(None)
-    init_checkpoint: Any = _no_flag(None)
-    validate_at: Any = _no_flag(None)
-    best: Any = _no_flag(["min:valid/loss"])
-    patience: Any = _no_flag(None)
-    stale: Any = _no_flag(False)
-    ranks: Any = _no_flag(1)
-    allow: Any = _no_flag(())
+    model: Any = no_flag("baseline")
+    teacher: Any = no_flag(None)
+    init: Any = no_flag(None)
+    init_checkpoint: Any = no_flag(None)
+    validate_at: Any = no_flag(None)
+    best: Any = no_flag(["min:valid/loss"])
+    patience: Any = no_flag(None)
+    stale: Any = no_flag(False)
+    ranks: Any = no_flag(1)
+    allow: Any = no_flag(())
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,7 +91,10 @@ class Pipeline(Small):
 
     def compared(self) -> dict[str, Any]:
         """What must stay the same for a run to continue."""
-        return {name: value for name, value in self.saved().items() if name not in HARMLESS}
+        compared = {name: value for name, value in self.saved().items() if name not in HARMLESS}
+        if self.micro_batch_size is None:  # as in a run that was stored without this setting
+            del compared["micro_batch_size"]
+        return compared
 
     def collecting(self, folder: Path) -> Collect:
         names = ("episodes", "noise", "pedal_noise", "sides", "seed")
@@ -109,7 +108,7 @@ class Pipeline(Small):
             "untaught": {"model": "mimic", "mimic_weight": 0.0},
             "baseline": {},
         }
-        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(Driving)}
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(Driving) if each.init}
         values |= {"data": self.data or str(self.collecting(folder).out), "run": stage(folder, name)}
         # The folder may have been moved. The engine still compares the samples and the embeddings by their contents.
         values["allow"] = ["config.data", "config.teacher"]
