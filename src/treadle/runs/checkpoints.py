@@ -13,7 +13,7 @@ from urllib.parse import quote
 from xxhash import xxh128
 
 from treadle.errors import UsageError
-from treadle.runs.files import read_json, sync
+from treadle.runs.files import read_json, rename, sync
 
 FOLDER, MANIFEST, STATE = "checkpoints", "manifest.json", "state.pt"
 START = ".start"
@@ -68,8 +68,8 @@ def write(
         sync(draft)
         check()
         if target.exists():
-            target.rename(target.with_name(REPLACED + target.name))
-        draft.rename(target)
+            rename(target, target.with_name(REPLACED + target.name))
+        rename(draft, target)
         sync(target.parent)
     finally:
         check()
@@ -80,14 +80,14 @@ def tidy(folder: Path) -> None:
     """Clear up after a save that was cut short."""
     for replaced in folder.glob(REPLACED + "*"):
         original = folder / replaced.name.removeprefix(REPLACED)
-        remove(replaced) if original.exists() else replaced.rename(original)
+        remove(replaced) if original.exists() else rename(replaced, original)
     for name in (".draft", ".removed"):
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
 def remove(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint.with_name(".removed"), ignore_errors=True)
-    shutil.rmtree(checkpoint.rename(checkpoint.with_name(".removed")), ignore_errors=True)
+    shutil.rmtree(rename(checkpoint, checkpoint.with_name(".removed")), ignore_errors=True)
 
 
 def manifest(checkpoint: Path) -> dict[str, Any]:

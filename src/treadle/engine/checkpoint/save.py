@@ -175,7 +175,7 @@ class Saver:
         self, run: Path, target: Path, files: dict[str, Any], linked: dict[str, Path], facts: dict[str, Any]
     ) -> None:
         try:
-            if sys.platform == "linux":  # elsewhere it would apply to the whole process
+            if sys.platform == "linux" and hasattr(os, "nice"):  # elsewhere it would apply to the whole process
                 os.nice(WRITER_NICENESS)
             sync(self._folder.history.path or run)  # the checkpoint counts on these rows
             checkpoints.write(target, files, linked, facts, self._folder.check)
