@@ -8,12 +8,12 @@ demo: .venv/installed
 	$(BIN)/treadle classify
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore tests/libraries --ignore tests/simulator
+	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore tests/libraries --ignore tests/simulator --ignore tests/gpu
 
 # The simulated GPU changes torch for the whole process, so its tests get a process of their own.
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile tests/libraries
-	$(if $(wildcard tests/simulator),$(BIN)/pytest -q tests/simulator)
+	$(BIN)/pytest -q -n 2 --dist loadfile -p simulator.plugin tests/simulator tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -25,7 +25,8 @@ bench: .venv/installed-bench
 	$(BIN)/python -m bench.matrix
 
 gpu: .venv/installed-dev .venv/installed-bench
-	TREADLE_TEST_DEVICE=cuda $(BIN)/pytest -q -n 4 --durations 5 tests/engine/test_cuda.py
+	TREADLE_TEST_DEVICE=cuda $(BIN)/pytest -q -n 4 --durations 5 tests/gpu
+	$(BIN)/python -m bench.gpu
 	$(BIN)/python -m bench.matrix --device cuda --short
 
 .venv/installed: pyproject.toml

@@ -103,13 +103,14 @@ def selected(device: torch.device, precision: str = "fp32") -> Iterator[None]:
     matmul, sets_tf32 = torch.backends.cuda.matmul, precision == "tf32" and offers_tf32(device)
     with nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index):
         getattr(torch.get_device_module(device), "init", bool)()  # its generators must exist before they are seeded
+        before = matmul.fp32_precision
         if sets_tf32:
-            matmul.allow_tf32 = True
+            matmul.allow_tf32 = True  # it sets the newer flag too; that one alone would make this one raise when read
         try:
             yield
         finally:
             if sets_tf32:
-                matmul.allow_tf32 = False
+                matmul.allow_tf32, matmul.fp32_precision = False, before
 
 
 def scalar(value: Any, device: torch.device) -> Tensor:

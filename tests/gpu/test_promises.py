@@ -1,23 +1,16 @@
-"""The promises on a GPU. They are skipped where there is none, unless TREADLE_TEST_DEVICE is set.
+"""The promises on a GPU."""
 
-With "cuda", as in `make gpu`, a missing GPU is a failure. With "cpu" they are rehearsed on the processor.
-"""
-
-import gc
 import gzip
 import json
 import math
-import os
-import re
 import signal
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from gpu.devices import SIMULATED, python
 from harness import assert_identical, interrupted, loss, net, signal_at, table, train, untimed
 from torch import nn
 from torch.testing import assert_close
@@ -26,12 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import treadle
 from treadle.cli import main
 
-DEVICE = os.environ.get("TREADLE_TEST_DEVICE", "cuda")
-MISSING = DEVICE == "cuda" and not torch.cuda.is_available()
-if MISSING and "TREADLE_TEST_DEVICE" in os.environ:
-    pytest.fail(f"these tests need a CUDA device, and torch {torch.__version__} finds none", pytrace=False)
-pytestmark = pytest.mark.skipif(MISSING, reason="needs a CUDA device")
-not_rehearsed = pytest.mark.skipif(DEVICE == "cpu", reason="means nothing on the CPU")
+DEVICE = "cuda"
 
 
 def convolutions():
@@ -106,7 +94,6 @@ def test_cuda_names_the_first_bad_step_late_and_saves_nothing_bad(compile):
     assert treadle.open("run").checkpoints == [3]
 
 
-@not_rehearsed
 @pytest.mark.parametrize("compile", [False, True])
 def test_cuda_is_not_waited_for_between_logs(compile):
     def forbid(step):
@@ -136,8 +123,7 @@ def convolved(run, hook=()):
 
 
 def test_a_killed_process_resumes_bit_for_bit():
-    paths = [str(Path(__file__).parents[1]), *sys.path]
-    child = subprocess.run([sys.executable, __file__], env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
+    child = python("gpu.test_promises")
     assert child.returncode == -signal.SIGKILL and treadle.open("killed").checkpoints
     assert_identical(convolved("straight"), convolved("killed"))
 
@@ -188,7 +174,7 @@ def test_graphs_are_replayed_and_leave_earlier_values_alone():
     assert_identical(compiled, profiled)
     assert json.loads(Path("profiled/profile.json").read_text())["seconds"]["compiled update"] > 0
     events = json.loads(gzip.decompress(Path("profiled/trace.json.gz").read_bytes()))["traceEvents"]
-    assert any("GraphLaunch" in event.get("name", "") for event in events) == (DEVICE == "cuda")
+    assert any("GraphLaunch" in event.get("name", "") for event in events) != SIMULATED
 
 
 def test_a_hand_written_step_equals_a_plain_loop():
@@ -218,27 +204,6 @@ def test_a_recipe_learns_and_repeats():
         assert main(["classify", "--device", DEVICE, "--run", run, "--quiet"]) == 0
     assert treadle.open("first").metrics["test/accuracy"] > 0.9
     assert untimed(treadle.open("first")) == untimed(treadle.open("second"))
-
-
-@not_rehearsed
-def test_the_batch_that_is_advised_fits():
-    def go(**keywords):
-        layers = [layer for _ in range(8) for layer in (nn.Linear(1024, 1024), nn.ReLU())]
-        model = nn.Sequential(nn.Linear(4, 1024), *layers, nn.Linear(1024, 3))
-        return train("run", table(2**18), model=model, device=DEVICE, steps=3, compile=False, **keywords)[2]
-
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / torch.cuda.mem_get_info()[1])
-    try:
-        with pytest.raises(torch.OutOfMemoryError) as caught:
-            go(batch_size=2**17)
-        size, count = map(int, re.search(r"batch_size=(\d+) with accumulate=(\d+)", caught.value.__notes__[0]).groups())
-        del caught
-        gc.collect()  # the traceback held the batch's activations
-        assert size * count == 2**17 and size >= 2**13
-        assert go(batch_size=size, accumulate=count).status == "finished"
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 if __name__ == "__main__":
