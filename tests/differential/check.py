@@ -2,9 +2,9 @@
 
 import os
 import signal
-import traceback
 import warnings
 from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
@@ -159,12 +159,14 @@ def run_until_killed(loop):
     if not (child := os.fork()):
         try:
             loop.run()
-        except BaseException:
-            traceback.print_exc()
+        except BaseException as error:
+            Path("error.txt").write_text(repr(error))
         finally:
-            os._exit(0 if "validation_error" in loop.program.features else 1)
-    if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) not in (0, -signal.SIGKILL):
-        raise Mismatch("resume", "the run ended before its kill")
+            os._exit(1)
+    if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
+        told = Path("error.txt").read_text() if Path("error.txt").exists() else "no error"
+        if told != "no error" or "validation_error" not in loop.program.features:
+            raise Mismatch("resume", f"the run ended before its kill, with {told}")
 
 
 def failure_of(program, device):

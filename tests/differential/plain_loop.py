@@ -79,14 +79,14 @@ class PlainLoop:
         objects, kind = self.objects, self.program.loss
         with objects.autocast():
             logits, labels = objects.outputs([column[rows] for column in columns])
+        counted = labels[labels != IGNORED]
         if kind in ("mse", "masked_plus_penalty"):
-            total, count = objects.loss(logits, labels) * len(rows), len(rows)
+            total, count = objects.loss(logits, labels) * len(counted), len(counted)
         else:
             weights = objects.class_weights if kind in ("weighted", "smoothed") else None
             total = F.cross_entropy(
                 logits, labels, weights, reduction="sum", label_smoothing=0.2 * (kind == "smoothed")
             )
-            counted = labels[labels != IGNORED]
             count = len(counted) if weights is None else weights[counted].sum().item()
         return {"loss": (total, count), "size": (logits.detach().square().sum(), logits.numel())}
 

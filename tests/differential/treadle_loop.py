@@ -12,6 +12,7 @@ from differential.program import CUT_BY_TREADLE, Program
 import treadle
 
 PASSED_ON = ("accumulate", "micro_batch_size", "clip", "average", "precision", "plain", "channels_last", "compile")
+SIGNALS = {"kill": signal.SIGKILL, "signal": signal.SIGUSR1}
 
 
 class Stopped(Exception):
@@ -34,7 +35,8 @@ class TreadleLoop:
         return loss if self.program.bare_loss else {"loss": loss, "size": logits.detach().square()}
 
     def score(self, batch):
-        self.hook.stop_if("validation_error")
+        if self.hook.validation_fails:
+            raise Stopped
         return self.values(batch)
 
     def run(self):
@@ -133,7 +135,7 @@ class Hook:
 
     def __init__(self, objects, stop):
         self.objects, self.program, self.stop = objects, objects.program, stop
-        self.number, self.order, self.rng_states = 0, [], {}
+        self.number, self.order, self.rng_states, self.validation_fails = 0, [], {}, False
 
     def before_step(self, step):
         self.number = step.number
@@ -154,12 +156,9 @@ class Hook:
             self.objects.change(step.number)
         if self.program.schedule == "own_scheduler":
             self.objects.scheduler.step()
-        for way in ("kill", "signal", "error"):
-            self.stop_if(way)
-
-    def stop_if(self, way):
-        if way == self.stop[0] and self.number >= self.stop[1]:
-            if way.endswith("error"):
-                raise Stopped
-            self.stop = (None, math.inf)
-            os.kill(os.getpid(), signal.SIGKILL if way == "kill" else signal.SIGUSR1)
+        way, number = self.stop
+        self.validation_fails = way == "validation_error" and step.number >= number
+        if self.stop == ("error", step.number):
+            raise Stopped
+        if way in SIGNALS and step.number == number:
+            os.kill(os.getpid(), SIGNALS[way])
