@@ -28,7 +28,7 @@ FOR_REPLICAS = (
 )
 
 
-def answers(network: Slimmable, path: Widths, batch: Batch, precision: str, **keywords: Any) -> Tensor:
+def answers(network: Slimmable, path: Widths, batch: Batch, precision: Any, **keywords: Any) -> Tensor:
     logits = treadle.predict(
         network,
         lambda network, x: network(x, path),
