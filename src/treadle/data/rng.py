@@ -80,6 +80,12 @@ class StepSeeds:
         reseed("idle", seed, rank)
         self._expected = [(random.random(), np.random.random()) for _ in range(self.PROBES)]
 
+    def state_dict(self) -> bool:
+        return self.body_draws
+
+    def load_state_dict(self, state: bool, resume: Any) -> None:
+        self.body_draws = state
+
     def before(self, step: int) -> None:
         if self.body_draws:
             reseed("step", step, *self._position)

@@ -41,13 +41,13 @@ class BetweenSteps:
         parts = self._parts
         parts.status.begin()
         parts.status.write("training")
-        if owed := parts.owed:
+        if owed := parts.saved and parts.saved.shared.get("owed"):
             step = self._stand_in(*owed["events"])
             step.ends_epoch, step.values = owed["ends_epoch"], owed["values"]
             parts.logger.pending, self._progress.stop_reason = owed["pending"], owed["stop_reason"]
             self._run(step, owed["regular"])
         if not self._progress.finished:
-            self._run(self._stand_in("resume" if parts.resumed else "start"))
+            self._run(self._stand_in("resume" if parts.saved and not parts.saved.is_start else "start"))
 
     def _stand_in(self, *events: str) -> Step:
         """For a step, at a moment when none has just run."""

@@ -9,10 +9,10 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from treadle.data.adapters import as_source
-from treadle.data.arrays import Arrays
+from treadle.data.arrays import Arrays, is_columns
 from treadle.data.base import Reading, Source
 from treadle.data.batches import count_samples, to_device
 from treadle.data.datasets import Indexed
@@ -48,7 +48,13 @@ class Sets:
 def sources_of(data: Any, collate: Any) -> dict[str, Source]:
     """Each source under the prefix of its scores."""
     named = {f"{name}/": each for name, each in data.sets.items()} if isinstance(data, Sets) else {"": data}
-    return {prefix: as_source(each, collate=collate) for prefix, each in named.items()}
+    return {prefix: as_source(each, collate=None if _is_batched(each) else collate) for prefix, each in named.items()}
+
+
+def _is_batched(data: Any) -> bool:
+    """`collate` may be for the training data alone."""
+    no_data = isinstance(data, list) and len(data) == 1 and data[0] is None
+    return no_data or isinstance(data, DataLoader) or is_columns(data)
 
 
 class Scorer:

@@ -28,6 +28,9 @@ class Folder:
         self.run = Run(None)
         self.history = History(None)
         self.run._rows = self.history.rows
+        self.previous: dict[str, Any] = {}
+        self.last_status: dict[str, Any] = {}
+        """Its run.json and status.json as they were found, which every rank is told. Empty for a new run."""
         self._lock: Lock | None = None
         self._made = False
         self._damaged: dict[Path, str] = {}
@@ -53,9 +56,10 @@ class Folder:
             status = read_json(path / STATUS)
         return path, existing_record(path), status
 
-    def newest(self, status: dict[str, Any]) -> dict[str, Any] | None:
+    def newest(self) -> dict[str, Any] | None:
         """The files of the newest whole checkpoint."""
         assert self.path
+        status = self.last_status
         checkpoints.tidy(self.path / checkpoints.FOLDER)
         places = [checkpoints.place(self.path, step) for step in reversed(checkpoints.steps(self.path))]
         start = self.path / checkpoints.FOLDER / checkpoints.START

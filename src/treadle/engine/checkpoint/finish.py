@@ -11,7 +11,6 @@ from treadle.engine.checkpoint.save import Saver
 from treadle.engine.context import Context, Progress, StepRecord
 from treadle.engine.ema import EMA
 from treadle.engine.logger import Logger
-from treadle.engine.options import Options
 from treadle.engine.status import Status
 from treadle.errors import Changed, Diverged
 from treadle.runs.folder import CUT, OUTPUTS, Folder
@@ -26,7 +25,7 @@ class Finish:
     def __init__(
         self,
         context: Context,
-        options: Options,
+        patience: int | None,
         progress: Progress,
         folder: Folder,
         console: Console,
@@ -37,20 +36,18 @@ class Finish:
         best: Best,
         stop: signals.Signals,
     ) -> None:
-        self._ranks, self._say, self._patience, self._progress = context.ranks, context.say, options.patience, progress
+        self._ranks, self._say, self._patience, self._progress = context.ranks, context.say, patience, progress
         self._folder, self._console, self._status, self._logger = folder, console, status, logger
         self._saver, self._ema, self._best, self._signals = saver, ema, best, stop
         self.signal = 0
         """The stop signal that all ranks have agreed on."""
         self.untouched = False
         """Whether the run had finished, so that its folder stays as it is."""
-        self._withdrawn: tuple[dict[str, Any], int | None, list[Row], set[str]] | None = None
+        self._withdrawn: tuple[int | None, list[Row], set[str]] | None = None
 
-    def recall(
-        self, shared: dict[str, Any] | None, passed_over: bool, last_status: dict[str, Any], epochs: int
-    ) -> None:
+    def recall(self, shared: dict[str, Any] | None, passed_over: bool, epochs: int) -> None:
         """From the checkpoint that the run continues at, after so many whole epochs, tell whether it had finished."""
-        progress, self._last_status = self._progress, last_status
+        progress, last_status = self._progress, self._folder.last_status
         self._earlier: Any = shared and shared["ending"]
         self._outputs: list[str] = shared["outputs"] if shared else []
         self._tail = (
@@ -64,23 +61,23 @@ class Finish:
             progress.finished = at_limit or (self._earlier["reason"] != LIMIT and (same_rules or given_up))
             self.untouched = progress.finished and self._had_finished
 
-    def leave_as_finished(self, previous: dict[str, Any]) -> None:
+    def leave_as_finished(self) -> None:
         """Take on the record and status of the run that had finished."""
-        self._folder.remember(RECORD, previous)
-        self._folder.remember(STATUS, self._last_status)
-        self._status.metrics, self._status.word = self._last_status["metrics"], "finished"
+        self._folder.remember(RECORD, self._folder.previous)
+        self._folder.remember(STATUS, self._folder.last_status)
+        self._status.metrics, self._status.word = self._folder.last_status["metrics"], "finished"
 
-    def rewind(self, previous: dict[str, Any], resumed: bool) -> None:
+    def rewind(self, resumed: bool) -> None:
         """Cut the history and the outputs back to the checkpoint."""
         folder = self._folder
         rows = folder.history.since(self._tail)
         if not folder.history.cut(self._tail) and folder.path:
             self._say("history.jsonl has lost some of its rows.")
-        files = set(folder.outputs()).difference(self._outputs) if previous and not self._had_finished else set()
+        files = set(folder.outputs()).difference(self._outputs) if folder.previous and not self._had_finished else set()
         if files:
             folder.move_outputs(files, OUTPUTS, CUT)
             self._say(f"Files that are newer than the checkpoint are moved to {CUT}/: {len(files)}.")
-        self._withdrawn = (previous, self._saver.step, rows, files) if resumed else None
+        self._withdrawn = (self._saver.step, rows, files) if resumed else None
         self._tail = folder.history.size
         if self._earlier and (row := self._earlier["final" if self._progress.finished else "regular"]):
             folder.history.append(row)
@@ -89,15 +86,15 @@ class Finish:
 
     def _undo_rewind(self) -> bool:
         """A Loop's loss is compared only when it is used, and a refusal must still leave the folder as it was."""
-        if not self._withdrawn or self._withdrawn[1] != self._saver.step:
+        if not self._withdrawn or self._withdrawn[0] != self._saver.step:
             return False
-        (previous, _, rows, files), folder = self._withdrawn, self._folder
+        (_, rows, files), folder = self._withdrawn, self._folder
         folder.history.cut(self._tail)
         for row in rows:
             folder.history.append(row)
         folder.move_outputs(files, CUT, OUTPUTS)
-        folder.write(RECORD, previous)
-        folder.write(STATUS, self._last_status)
+        folder.write(RECORD, folder.previous)
+        folder.write(STATUS, self._folder.last_status)
         return True
 
     def finish(self, step: StepRecord, records: Row, scores: Row) -> None:

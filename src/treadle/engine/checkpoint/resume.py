@@ -10,12 +10,14 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from treadle.data.feed import Feed
+from treadle.engine.backend import device as devices
 from treadle.engine.checkpoint.changes import differences
 from treadle.engine.checkpoint.record import Record, name_of_init
-from treadle.engine.checkpoint.save import SHARED
+from treadle.engine.checkpoint.snapshot import SHARED
 from treadle.engine.context import Context, Progress, Resume, Stateful
 from treadle.engine.ema import EMA
 from treadle.engine.learning_rates import LearningRates
+from treadle.engine.options import Options
 from treadle.engine.state import State
 from treadle.errors import Changed, Diverged, UsageError
 from treadle.runs import checkpoints
@@ -29,6 +31,28 @@ from treadle.runs.weights import is_sharded, load_weights, named_weights
 SAME_MACHINE = ["device", "hardware", "torch", "ranks", "compile", "precision"]
 SAME_MACHINE += ["plain", "channels_last", "micro_batch_size"]
 CPU = torch.device("cpu")
+
+
+def plan_of(context: Context, options: Options, previous: dict[str, Any]) -> dict[str, Any]:
+    """What decides a run's last bits, beside its settings."""
+    earlier, layout = previous.get("plan", {}), options.channels_last
+    # A run that has had the layout for all its convolutions keeps it, since random draws may follow the layout.
+    had_all = earlier.get("channels_last", any(each["channels_last"] for each in earlier.get("updates", {}).values()))
+    return {
+        "device": context.device.type,
+        "hardware": devices.name_of(context.device),
+        "torch": str(torch.__version__),
+        "ranks": context.ranks.size,
+        "compile": options.compile,
+        "precision": context.precision,
+        "threads": torch.get_num_threads(),
+        "plain": context.plain,
+        "channels_last": True if layout == "auto" and had_all is True else layout,
+        # A run that was stored before pretrained models were looked for inside wrappers keeps its modes.
+        "switches_inside": not previous or earlier.get("switches_inside", False),
+        "micro_batch_size": options.micro_batch_size,
+        "micro_batches": earlier.get("micro_batches", []) if options.micro_batch_size == "auto" else [],
+    }
 
 
 class Saved:
@@ -105,7 +129,6 @@ def _differ(given: dict[str, Any], saved: dict[str, Any]) -> bool:
 def find_checkpoint(
     context: Context,
     folder: Folder,
-    last_status: dict[str, Any],
     record: Record,
     progress: Progress,
     feed: Feed,
@@ -116,7 +139,7 @@ def find_checkpoint(
 
     This touches none of the user's models.
     """
-    if (found := context.ranks.on_rank0(lambda: folder.newest(last_status))) is None:
+    if not folder.previous or (found := context.ranks.on_rank0(folder.newest)) is None:
         return None
     saved = Saved(found, context, sharded)
     shared = saved.shared
@@ -128,7 +151,7 @@ def find_checkpoint(
         same = same and shared["limit"] == progress.limit and shared["identity"]["accumulate"] == feed.accumulate
         progress.total = record.total = shared["total"] if same else total_steps(feed, progress)
         record.refuse_changes(shared, has_best=bool(saved.own["recorder"]["best"]["found"]))
-    elif str(last_status.get("error")).startswith(Diverged.__name__):  # the first weights may be what was mended
+    elif str(folder.last_status.get("error")).startswith(Diverged.__name__):  # the first weights may be what was mended
         context.say("The run diverged before its first checkpoint, so it starts afresh.")
         return None
     elif changes := differences(shared["identity"], record.identity()):

@@ -1,0 +1,72 @@
+"""Opening a run whose parts are built: from here on its folder changes."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from treadle.data.base import Source
+from treadle.engine.backend import device as devices
+from treadle.engine.options import Options
+from treadle.engine.profile import Profile
+from treadle.engine.setup import Parts
+
+
+def open_run(parts: Parts, options: Options, exits: ExitStack) -> None:
+    context, progress, folder, finish, saved = parts.context, parts.progress, parts.folder, parts.finish, parts.saved
+    if finish.untouched:
+        finish.leave_as_finished()
+    else:
+        parts.updates.write_plans()
+    exits.callback(parts.record.close)
+    exits.push(lambda kind, *_: parts.attributes.revert_unsaved() if kind and folder.run.path else None)
+    for sink in parts.logger.sinks:  # closed after the last row and status are written
+        exits.callback(getattr(sink, "close", lambda: None))
+    exits.push(finish.close)
+    exits.enter_context(_explained(context.device, options))
+    folder.begin(context.say)
+    parts.console.open(folder.path and folder.path / "log.txt")
+    if not finish.untouched:
+        finish.rewind(resumed=bool(saved and not saved.is_start))
+    if progress.finished:
+        parts.ema.apply()
+        context.say(f"{folder.run.path} has finished already, at step {progress.step}: its final weights are loaded.")
+    elif path := folder.run.path:
+        context.say(f"Continuing {path} from step {progress.step}." if saved else f"Starting {path}.")
+    for note in _notes(parts.feed.source, options, parts.record.hidden, [] if progress.finished else parts.switched):
+        context.say(f"Note: {note}.")
+    for sink in parts.logger.sinks:
+        getattr(sink, "open", lambda *_: None)(folder.run, progress.step)
+    if not saved:
+        parts.saver.save(start=True)
+    if isinstance(context.timer, Profile):
+        exits.enter_context(context.timer.writing(folder, parts.status.clock))
+
+
+def _notes(source: Source, options: Options, hidden: list[str], switched: list[str]) -> Iterator[str]:
+    if switched:
+        names = ", ".join(switched)
+        yield f"{names} was wholly in eval mode, and trains in train mode. To leave it so, give keep_modes=True"
+    if hidden:
+        yield f"what looks secret in the config is neither stored nor compared: {', '.join(hidden)}"
+    if source.caveat:
+        yield source.caveat
+    if options.batch_size and source.batch_size not in (None, options.batch_size):
+        yield f"the data makes its own batches of {source.batch_size}, so batch_size is not used to train"
+
+
+@contextmanager
+def _explained(device: torch.device, options: Options) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        remedy = 'Give micro_batch_size="auto": it splits batches until they fit, and keeps their gradient.'
+        if options.micro_batch_size == "auto":
+            remedy = "Smaller micro-batches cannot help: try bf16, activation checkpointing, or freezing or sharding."
+        if not any(note.startswith("Treadle") for note in getattr(error, "__notes__", ())):  # a run inside this one
+            error.add_note(f"Treadle: out of memory.{devices.memory_in_use(device)} {remedy}")
+        raise
+    except ValueError as error:
+        if "more than 1 value per channel" in str(error):
+            error.add_note("Treadle: BatchNorm needs two samples. For an epoch's last batch, give drop_last=True.")
+        raise
