@@ -198,10 +198,10 @@ def test_a_pretrained_model_inside_a_wrapper_trains_in_train_mode(change, keywor
     assert ("model.0 was wholly in eval mode" in capsys.readouterr().out) == trains
 
 
-@pytest.mark.parametrize("name", ["torch._fused_adamw_", "torch._foreach_norm", "torch._foreach_lerp_"])
+@pytest.mark.parametrize("name", ["torch._fused_adamw_", "torch._foreach_norm, torch._foreach_lerp_"])
 def test_a_torch_that_lacks_a_private_name_trains_by_the_plain_path(name):
     program = f"""
-import sys, torch
+import sys, torch, torch._dynamo  # which names them all
 sys.path[:0] = {sys.path}
 del {name}
 from harness import net, train

@@ -287,7 +287,8 @@ def written_through_a_reshape(x):
 def test_channels_last_changes_no_result_and_leaves_no_trace(flatten, takes_it):
     expected = Convolutions(flatten)
     plain_loop(expected, AdamW(expected.parameters()), table())
-    model, _, run = train(False, model=Convolutions(flatten), epochs=3, shuffle=False, valid=table(9))
+    keywords = {"epochs": 3, "shuffle": False, "valid": table(9), "channels_last": takes_it or "auto"}
+    model, _, run = train(False, model=Convolutions(flatten), **keywords)
     assert_close(model.state_dict(), expected.state_dict())
     assert run.plan["updates"]["optimizer"]["channels_last"] == takes_it
     scores = treadle.evaluate(model, loss, table(9))
