@@ -17,6 +17,7 @@ SCHEDULES = ("cosine", "linear", "function", *TORCH_SCHEDULERS)
 CHANGES = ("freeze", "unfreeze", "new_group", "new_buffer", "fill_buffer", "edit_lr", "skip_layer", "overflow")
 CHANGES += ("checkpoint_on", "reentrant_on", "write_on")
 OPTIMIZERS = (*OPTIONS, *["SGD", "Adam", "AdamW"] * 4)  # most often those that have fast paths
+MAGNIFY_ROUNDING = ("LBFGS", "Rprop")
 STOPS = ("kill", "signal", "error", "break", "validation_error")
 
 
@@ -122,8 +123,7 @@ class Program:
             has("new_group") and has("LBFGS", *SCHEDULE_FREE, *TORCH_SCHEDULERS),
             has("edit_lr") and has("OneCycleLR"),
             has("average") and has(*SCHEDULE_FREE),
-            # These two magnify rounding.
-            has("LBFGS", "Rprop") and (half or not has("float64")),
+            has(*MAGNIFY_ROUNDING) and (half or not has("float64")),
             # What torch's optimizers refuse.
             not options.keys() <= OPTIONS[self.optimizer].keys(),
             has("LBFGS") and has("groups", "gradients", "grad_scaler", "complex", "sparse_embedding", "tensor_lr"),
@@ -156,8 +156,9 @@ def generate(seed, without=(), **fixed):
     def add(field, item):
         return offer(**{field: (*getattr(program, field), item)})
 
-    offer(dtype=draw.choices(["float32", "float64", "bfloat16"], [11, 8, 1])[0])
     optimizer = OPTIMIZERS[seed % len(OPTIMIZERS)]
+    dtype = draw.choices(["float32", "float64", "bfloat16"], [11, 8, 1])[0]
+    offer(dtype="float64" if optimizer in MAGNIFY_ROUNDING else dtype)
     sparse = optimizer == "SparseAdam" or (optimizer in TAKE_SPARSE and draw.random() < 0.25)
     offer(optimizer=optimizer, layers=("sparse_embedding",) * sparse)
     offer(style=draw.choice(["fit", "fit", "update", *STYLES]))
