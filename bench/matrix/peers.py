@@ -7,6 +7,7 @@ They save and resume by their own means. Each function goes on until `job.tick` 
 import json
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -269,7 +270,9 @@ def with_treadle(job: Job, compile: bool = False) -> None:
         "batch_size": job.size,
         "precision": "bf16" if cell.bf16 else "fp32",
     }
-    keywords |= {"compile": compile, "channels_last": True if cell.tuned else "auto"}
+    keywords["compile"] = compile
+    if cell.tuned and "treadle.engine.keywords" in sys.modules:  # a baseline may be older than the keyword
+        keywords["channels_last"] = True
     if cell.scores:
         call, function = (treadle.evaluate, losses[""]) if cell.call == "evaluate" else (treadle.predict, outputs_of)
         keep_scoring(job, partial(call, model, function, data, **keywords))

@@ -4,6 +4,7 @@ A CELL is any part of a cell's name, such as `gru`, `small` or `save-large`.
 """
 
 import argparse
+import os
 import statistics
 import sys
 from typing import Any
@@ -60,6 +61,7 @@ def entrants(cell: Cell, names: list[str], device: str) -> list[str]:
     compiles = small or device == "cuda"
     takes_part = {
         "compiled": compiles and cell.call not in ("manual", "resume"),
+        "baseline compiled": compiles and cell.call not in ("manual", "resume"),
         "Ignite compiled": compiles and plain,
     } | dict.fromkeys(JAX, small and plain and not WORKLOADS[cell.workload].collate)
     return [name for name in names if takes_part.get(name, True)]
@@ -109,6 +111,12 @@ def report(track: Track, title: str, cells: dict[str, Cell], names: list[str], r
     results = {name: track.race(cell, fields[name], rounds) for name, cell in cells.items()}
     header = ["", *columns, "eager ÷ hand", "eager ÷ peer", "compiled ÷ peer", "misses"]
     show(f"{title}: µs a step", header, (row_of(*pair, columns) for pair in results.items()), track.device)
+    if "baseline" in columns or "baseline compiled" in columns:
+        pairs = (("eager", "baseline"), ("compiled", "baseline compiled"))
+        timed = {name: {key: each for key, each in found.items() if each.turns} for name, found in results.items()}
+        ratios = {name: [ratio(found, *pair) for pair in pairs] for name, found in timed.items()}
+        rows = ([name, *(f"{each:.2f}" if each else "" for each in row)] for name, row in ratios.items())
+        show(f"{title}: ÷ baseline", ["", "eager", "compiled"], rows, track.device)
     memory = (
         [name, *(f"{found[each].memory / 2**20:,.0f}" if each in found else "" for each in columns)]
         for name, found in results.items()
@@ -120,7 +128,10 @@ def report(track: Track, title: str, cells: dict[str, Cell], names: list[str], r
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", default=[""])
-    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
+    parser.add_argument(
+        "--only", nargs="+", choices=list(CONTENDERS), default=[n for n in CONTENDERS if "baseline" not in n]
+    )
+    parser.add_argument("--baseline", help="the src folder of another checkout, for the contenders of that name")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--cpu-time", action="store_true", help="count processor time, as on a busy machine")
@@ -129,6 +140,9 @@ def main() -> None:
     if arguments.short:
         arguments = parser.parse_args([*SHORT, "--device", arguments.device])
     said = []
+    os.environ["TREADLE_BASELINE"] = arguments.baseline or ""
+    if any("baseline" in name for name in arguments.only) != bool(arguments.baseline):
+        parser.error("--baseline and the contenders of that name go together")
     with Track(arguments.only, arguments.device, arguments.cpu_time) as track:
         for title, cells in TABLES.items():
             if chosen := {name: cell for name, cell in cells.items() if any(part in name for part in arguments.cells)}:

@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -36,6 +37,8 @@ def with_jax(job: Job, inline: bool = False) -> None:
 CONTENDERS: dict[str, tuple[str, Callable[[Job], None]]] = {
     "eager": ("treadle.engine.fit", peers.with_treadle),
     "compiled": ("treadle.engine.fit", partial(peers.with_treadle, compile=True)),
+    "baseline": ("treadle.engine.fit", peers.with_treadle),
+    "baseline compiled": ("treadle.engine.fit", partial(peers.with_treadle, compile=True)),
     "hand": ("torch", peers.by_hand),
     "Ignite": ("ignite.handlers", peers.with_ignite),
     "Ignite compiled": ("ignite.handlers", partial(peers.with_ignite, compile=True)),
@@ -127,6 +130,10 @@ class Runner:
 
 def serve(name: str, line: Connection, device: str, cpu_time: bool) -> None:
     """Import what the contender needs, once, and run each cell in a fork, whose peak memory is its own."""
+    if name.startswith("baseline"):
+        sys.path.insert(0, os.environ["TREADLE_BASELINE"])
+        for module in [module for module in sys.modules if module.partition(".")[0] == "treadle"]:
+            del sys.modules[module]
     for module in ("torch._dynamo", CONTENDERS[name][0]):  # any optimizer imports the first
         importlib.import_module(module)
     warnings.simplefilter("ignore")

@@ -13,6 +13,12 @@ from weakref import WeakSet
 STOP_SIGNALS: tuple[signal.Signals, ...] = tuple(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
 )
+HANGUP = getattr(signal, "SIGHUP", None)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those to act on: all but SIGHUP under nohup."""
+    return [number for number in STOP_SIGNALS if number != HANGUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 @contextmanager

@@ -26,7 +26,8 @@ def channels_last(
     parts = {part for module in modules for part in module.modules()} if wanted else set()
     convolutions = [part for part in parts if isinstance(part, CONVOLUTIONS)]
     narrow = all(parameter.dtype != torch.float64 for part in convolutions for parameter in part.parameters())
-    pays = narrow and (device.type == "cpu" or (device.type == "cuda" and precision != "fp32"))
+    safe_on_cpu = device.type == "cpu" and not any(map(_breaks_onednn, convolutions))
+    pays = narrow and (safe_on_cpu or (device.type == "cuda" and precision != "fp32"))
     if wanted == "auto":
         hooked = [(part, _convert_if_hidden) for part in parts if pays and _hides_layout(part)]
     else:
@@ -40,6 +41,11 @@ def channels_last(
             if hooked and wanted != "auto" and "view size" in str(error):
                 error.add_note("Treadle: this code needs the usual layout. Use reshape, or give channels_last=False.")
             raise
+
+
+def _breaks_onednn(layer: Any) -> bool:
+    """On CPUs with AVX2, training a strided 1x1 convolution of few channels in channels_last corrupts the heap."""
+    return layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.in_channels // layer.groups < 8
 
 
 def _convert(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:

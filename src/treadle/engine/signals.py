@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from treadle.data.workers import STOP_SIGNALS, workers_spared
+from treadle.data.workers import HANGUP, STOP_SIGNALS, stop_signals, workers_spared
 
 ECHO_SECONDS = 0.05  # a launcher may forward the signal that the whole group has just been sent
 TOGETHER_SECONDS = 0.5  # a scheduler may send two different ones
 PATIENCE_SECONDS = 1.0  # for the main thread to act, before a thread does
-HANGUP = getattr(signal, "SIGHUP", None)
 
 
 class Signals:
@@ -65,8 +64,7 @@ def watching(saves: bool) -> Iterator[Signals]:
         yield Signals()
     else:
         signals = Signals()
-        heeded = [each for each in STOP_SIGNALS if each != HANGUP or signal.getsignal(each) != signal.SIG_IGN]  # nohup
-        before = {number: signal.signal(number, signals) for number in heeded}
+        before = {number: signal.signal(number, signals) for number in stop_signals()}
         try:
             with workers_spared(), _watchdog():
                 yield signals

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 
 from treadle.catalog.jobfile import Job
+from treadle.data.workers import stop_signals
 from treadle.display.streams import SafeStream
 from treadle.errors import Diverged, UsageError
 from treadle.jobs.folder import Record, job_lock, log_file
-from treadle.jobs.signals import stop_signals
 from treadle.runs.lock import Lock
 from treadle.runs.redaction import redacted
 from treadle.runs.run import open as open_run

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Protocol
 
 from treadle.catalog.jobfile import Job, read_job
+from treadle.data.workers import stop_signals
 from treadle.errors import UsageError
 from treadle.jobs.attempt import Task
 from treadle.jobs.folder import Record, job_lock, log_file, reset_if_failed, run_status
-from treadle.jobs.signals import on_stop, stop_signals
+from treadle.jobs.signals import on_stop
 from treadle.runs.lock import is_held
 from treadle.runs.run import ACTIVE
 

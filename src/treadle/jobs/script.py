@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from treadle.catalog.jobfile import Job
+from treadle.data.workers import stop_signals
 from treadle.errors import UsageError
 from treadle.jobs.folder import run_status
-from treadle.jobs.signals import stop_signals
 
 
 def flag(name: str, value: Any) -> str:

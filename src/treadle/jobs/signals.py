@@ -7,15 +7,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from treadle.data.workers import STOP_SIGNALS
+from treadle.data.workers import HANGUP
 
-HANGUP = getattr(signal, "SIGHUP", None)
 TOGETHER_SECONDS = 1.0
-
-
-def stop_signals() -> list[signal.Signals]:
-    """Those that exist here, less SIGHUP under nohup."""
-    return [number for number in STOP_SIGNALS if number != HANGUP or signal.getsignal(number) != signal.SIG_IGN]
 
 
 @contextmanager

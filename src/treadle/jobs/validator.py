@@ -10,11 +10,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from treadle.data.workers import stop_signals
 from treadle.display.streams import safe_print
 from treadle.display.words import printable, shown
 from treadle.errors import UsageError
 from treadle.jobs.rules import Rules, Scores
-from treadle.jobs.signals import on_stop, stop_signals
+from treadle.jobs.signals import on_stop
 from treadle.runs import holds
 from treadle.runs.checkpoints import Damaged
 from treadle.runs.files import local_path, write_json

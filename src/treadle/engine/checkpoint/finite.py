@@ -28,8 +28,11 @@ def count_non_finite(state: State) -> dict[str, int]:
         for index, own in enumerate(optimizer.state.values()):
             found |= {f"{name}.{index}.{key}": value for key, value in own.items()} if isinstance(own, dict) else {}
     local = {name: _elements(each) for name, each in found.items() if _holds_floats(each)}
-    sums = [tensor.sum() for tensor in local.values()]  # far cheaper than testing each element
-    suspects = [name for name, total in zip(local, sums, strict=True) if not abs(total.item()) < float("inf")]
+    suspects = []
+    for device in {tensor.device for tensor in local.values()}:
+        sums = {name: tensor.sum().abs() for name, tensor in local.items() if tensor.device == device}
+        finite = torch.stack([*sums.values()]).isfinite().tolist()  # far cheaper than testing each element
+        suspects += [name for name, is_finite in zip(sums, finite, strict=True) if not is_finite]
     lenient = {*inside, *state.reshaped(), *map(".".join, state.unlisted_buffers())} if suspects else ()
     bad = {name: int((local[name].isnan() if name in lenient else ~local[name].isfinite()).sum()) for name in suspects}
     return bad | {name: int(np.isnan(array).sum()) for name, array in arrays.items()}
