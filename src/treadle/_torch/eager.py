@@ -72,9 +72,12 @@ def run_backward(objective: Tensor, gradient: Tensor, inputs: Sequence[Tensor]) 
 
 def nll_denominator(node: Any) -> Tensor | None:
     """What the mean of `nll_loss` or `cross_entropy` was divided by, if this autograd node is of one."""
+    saved = getattr(node, "_raw_saved_total_weight", None)
+    if saved is None or getattr(saved, "data", True) is None:  # another node, or a backward pass has freed its tensors
+        return None
     try:
         return node._saved_total_weight if node._saved_reduction == 1 else None
-    except (AttributeError, RuntimeError):  # it is another node, or a backward pass has freed its tensors
+    except (AttributeError, RuntimeError):
         return None
 
 

@@ -1,5 +1,6 @@
 """Tensors and arrays, sliced a batch at a time."""
 
+import math
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from treadle.data.rng import derive
 from treadle.errors import UsageError
 from treadle.trees import on_tensors
 
-SPLIT_AHEAD = 256
+SPLIT_AHEAD, BLOCK_BYTES = 256, 1 << 20
 SCORING_BATCH_SIZE = 256
 SAMPLED_ROWS = 64
 
@@ -76,6 +77,7 @@ class Arrays(Described):
         tensors = [column for column in columns if isinstance(column, torch.Tensor)]
         for layout in {tensor.layout for tensor in tensors} - {torch.strided, torch.sparse_coo}:
             raise UsageError(f"torch cannot take rows of a {layout} tensor: use to_sparse_coo()")
+        self._row_bytes = sum(math.prod(column.shape[1:]) * column.itemsize for column in columns) or 1
         self._plain = type(data) is tuple and all(type(f) is torch.Tensor and f.ndim and f.is_cpu for f in data)
 
     def count(self, reading: Reading) -> int:
@@ -85,9 +87,15 @@ class Arrays(Described):
         size = batch_size_of(reading)
         order = torch.from_numpy(epoch_order(self.length, reading, epoch)[start * size : self.count(reading) * size])
         plain = self._plain and reading.ranks == 1
-        for first in range(0, len(order), SPLIT_AHEAD * size):
-            block = order[first : first + SPLIT_AHEAD * size]
+        # Scoring edits nothing, so its small batches are gathered many at a time.
+        gathered = plain and not reading.training and min(SPLIT_AHEAD, BLOCK_BYTES // (size * self._row_bytes))
+        for first in range(0, len(order), ahead := (gathered or SPLIT_AHEAD) * size):
+            block = order[first : first + ahead]
             sizes = [min(size, left) for left in range(len(block), 0, -size)]
+            if gathered and not any(column.is_sparse or column.requires_grad for column in self.data):
+                columns = [column.index_select(0, block).split_with_sizes(sizes) for column in self.data]
+                yield from zip(zip(*columns, strict=True), sizes, strict=True)
+                continue
             for rows, samples in zip(block.split_with_sizes(sizes), sizes, strict=True):
                 if plain:  # a small step feels each microsecond
                     yield tuple([column.index_select(0, rows) for column in self.data]), samples

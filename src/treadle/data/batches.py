@@ -24,6 +24,7 @@ SEQUENCES = (list, tuple)
 ATOMS = (*ARRAYS, str, bytes, int, float, np.generic, type(None))
 NOT_DATA = (type, Enum, ModuleType, FunctionType, MethodType, torch.nn.Module, Dataset, DataLoader)
 """What a batch may refer to without owning it."""
+CPU = torch.device("cpu")
 SIDE_STREAM_BYTES = 1 << 16
 
 
@@ -239,7 +240,7 @@ def slice_batch(batch: Any, samples: int, first: int, end: int) -> Any:
 
 
 def needs_moving(batch: Any, device: torch.device) -> bool:
-    if device.type != "cpu":
+    if device != CPU:
         return True
     for field in batch if type(batch) in SEQUENCES else (batch,):
         if type(field) is not torch.Tensor or not field.is_cpu:

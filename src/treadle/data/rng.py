@@ -5,6 +5,7 @@ import random
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
@@ -40,6 +41,7 @@ def others_drew(*position: int | str) -> bool:
     return drawn != (random.random(), np.random.random())
 
 
+@lru_cache(1024)  # each validation asks for the same
 def _seeds(position: tuple[int | str, ...]) -> tuple[int, ...]:
     """All three are Mersenne Twisters, so one seed for all would give them the same draws."""
     return struct.unpack("<QII", blake2b(repr(position).encode(), digest_size=16).digest())

@@ -139,23 +139,35 @@ class Counts(TorchFunctionMode):
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         return None, isinstance(labels, Tensor) and _number((labels == IGNORE_INDEX).any())
 
-    def are_by_sample(self, batch: Any) -> bool:
-        """Whether every call had labels of the batch itself as its targets, one for each sample, and no weights."""
-        labels = {id(tensor) for tensor in tensors_in(batch) if tensor.ndim == 1}
-        return all(id(target) in labels for target in self.targets)
+
+class Watcher:
+    """Which of a row of batches need `Counts`, which costs a small classifier a third of its time.
+
+    The first always does. Others do not while the batches hold labels alone, and those were the last one's targets.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[Counts, Any, int | None] | None = None
+        self._by_sample = False
+
+    def counts_for(self, batch: Any, samples: int | None) -> Counts | None:
+        if self._last:
+            counts, earlier, size = self._last
+            labels = {id(tensor) for tensor in tensors_in(earlier) if tensor.shape == (size,)}
+            self._by_sample, self._last = all(id(target) in labels for target in counts.targets), None
+        if self._by_sample and _has_only_labels(batch, samples):
+            return None
+        self._last = Counts(), batch, samples
+        return self._last[0]
 
 
-def has_only_labels(batch: Any) -> bool:
+def _has_only_labels(batch: Any, samples: int | None) -> bool:
     """Whether its whole numbers are all classes of samples, and none is to be ignored. No device is asked."""
     for tensor in tensors_in(batch):
-        if not tensor.is_floating_point() and not (
-            tensor.ndim == 1
-            and tensor.is_cpu
-            and tensor.dtype is torch.int64
-            and len(tensor)
-            and tensor.min().item() >= 0
-        ):
-            return False
+        if not tensor.is_floating_point():
+            is_labels = samples and tensor.shape == (samples,) and tensor.is_cpu and tensor.dtype is torch.int64
+            if not is_labels or min(tensor.tolist()) < 0:
+                return False
     return True
 
 

@@ -23,7 +23,7 @@ from treadle.engine.backend.distributed import Ranks
 from treadle.engine.backend.settings import warm_heap
 from treadle.engine.channels_last import channels_last
 from treadle.engine.concat import concat
-from treadle.engine.counts import Counts, has_only_labels, paused_in_encoders
+from treadle.engine.counts import Watcher, paused_in_encoders
 from treadle.engine.keywords import ScoringKeywords
 from treadle.engine.modes import modes_kept
 from treadle.engine.options import Options
@@ -74,23 +74,24 @@ class Scorer:
         self._reading, self._between = replace(reading, shuffle=False, training=False), between
         self._sharded = any(is_sharded(parameter) for module in self._modules for parameter in module.parameters())
         self._size = None if self._sharded else micro_batch_size  # its ranks must all make as many passes
-        self._by_sample = False  # whether the last batch that was watched had only means over its samples
         self.shown: dict[str, str | Image] = {}
         """The first image or text that each name was given."""
 
     def outputs(self, function: Any, source: Source, counted: bool) -> Iterator[tuple[Any, int | None]]:
         """If `counted`, an output is the function's values and their denominators."""
-        reading, half, self._by_sample = self._reading, devices.HALF_TYPES.get(self._precision), False
+        reading, device, self._watcher = self._reading, self._reading.device, Watcher()
+        casting = devices.autocast(device.type, devices.HALF_TYPES.get(self._precision))
         # Slicing draws nothing, so Python's and NumPy's generators are seeded again only if the first call used them.
         seeds_all, call = type(source) is not Arrays, partial(self._counted, function) if counted else function
         for index, (batch, samples) in enumerate(source.read(reading, 0, 0)):
             if self._between:
                 self._between()
-            batch = to_device(batch, reading.device)
+            batch = to_device(batch, device)
             (reseed if seeds_all or not index else reseed_torch)("score", reading.seed, index, reading.rank)
             for piece, count in pieces_of(batch, count_samples(batch) if samples is None else samples, self._size):
                 try:
-                    with devices.autocast(reading.device.type, half):
+                    self._samples = count
+                    with casting:
                         output = call(piece)
                 except RuntimeError as error:
                     if "does not require grad" in str(error):
@@ -106,12 +107,10 @@ class Scorer:
         source.end_epoch()
 
     def _counted(self, function: Any, batch: Any) -> tuple[Values, dict[str, Any]]:
-        """Watching for denominators takes a third as long as a small classifier, which has none but its samples."""
-        if self._by_sample and has_only_labels(batch):
+        if (counts := self._watcher.counts_for(batch, self._samples)) is None:
             return as_values(function(batch)), {}
-        with Counts() as counts:
+        with counts:
             values = as_values(function(batch))
-        self._by_sample = counts.are_by_sample(batch)
         return values, counts.denominators(values)
 
     @contextmanager

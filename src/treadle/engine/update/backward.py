@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from treadle._torch import eager
 from treadle.engine.backend.device import HALF_TYPES, autocast, scalar
 from treadle.engine.context import Context
-from treadle.engine.counts import Counts, denominator_in_graph
+from treadle.engine.counts import Counts, Watcher, denominator_in_graph
 from treadle.engine.update.all_reduce import AllReduce
 from treadle.engine.update.checks import Checks, LossScaler
 from treadle.engine.update.gradients import gradients_of, scale_
@@ -44,22 +44,22 @@ Graph = Callable[[Loss, Any, bool, tuple[float, float]], tuple[Pass, list[Any]] 
 
 
 def forward(loss: Loss, batch: Any, device_type: str, half: torch.dtype | None, joined: bool, counts: Any) -> Pass:
-    """The same code runs eagerly and in a graph. `counts` is a fresh `Counts`, or for a lone eager batch None."""
+    """The same code runs eagerly and in a graph. `counts` is a fresh `Counts`, or None where none is needed."""
     if half is None and counts is None:
         values = as_values(loss(batch))
     else:
         with autocast(device_type, half), nullcontext() if counts is None else counts:
             values = as_values(loss(batch))
     objective, count = loss_parts(values)
-    if counts is None:
-        denominators = {name: own for name, value in values.items() if (own := denominator_in_graph(value)) is not None}
-    else:
-        denominators = counts.denominators(values)
+    denominators = {} if counts is None else counts.denominators(values)
+    for name, value in values.items() if counts is None and not joined else ():
+        if getattr(value, "grad_fn", None) is not None and (own := denominator_in_graph(value)) is not None:
+            denominators[name] = own
     if count is not None:
         if joined:
             return Pass(values, denominators, objective, True, count)
         return Pass(values, denominators, objective / nonzero(count))
-    if not joined:
+    if not joined or counts is None:
         return Pass(values, denominators, objective, False, denominators.get("loss"))
     return Pass(values, denominators, objective, False, *counts.of_loss(values["loss"], batch))
 
@@ -102,12 +102,15 @@ class Backward:
         """Leave this rank's gradients in `.grad`, still to be given to `finish`."""
         ranks = self._context.ranks
         if len(pieces) == 1 and ranks.size == 1:
-            return [self._add(graph, loss, pieces[0][0], parameters, False, (1, 1), None)], None
+            return [self._add(graph, loss, pieces[0][0], parameters, False, (1, 1), None, None)], None
         all_reduce, nominal, passes = AllReduce(parameters, ranks) if ranks.size > 1 else None, self._plan.nominal, []
+        watcher = Watcher()
         for index, (batch, samples) in enumerate(pieces, 1):
             real, last = samples != 0, all_reduce if overlaps and index == len(pieces) else None
             weights = (real / nominal, (samples or 0) / nominal)
-            passes.append(found := self._add(graph if real else None, loss, batch, parameters, True, weights, last))
+            counts = Counts() if graph else watcher.counts_for(batch, samples)  # a graph shows the watcher nothing
+            found = self._add(graph if real else None, loss, batch, parameters, True, weights, counts, last)
+            passes.append(found)
             if real:
                 self._checks.count_is_known(found.doubt)
         return passes, all_reduce
@@ -121,21 +124,27 @@ class Backward:
             if self._scaler:
                 scale_(gradients_of(parameters), 1 / scale)
             return passes[0]
-        total: Any = scalar(0, device)
+        total: Any = 0
         count: Any = 0
         for found, (_, samples) in zip(passes, pieces, strict=True):
             if samples != 0:
                 own = need_samples(samples, "loss") if found.count is None else found.count
-                own = own.to(device) if isinstance(own, Tensor) and not own.is_cpu else own
-                mean = mean_of(found).to(device)
+                own, mean = self._local(own), self._local(mean_of(found))
                 total, count = total + (mean if found.is_total else mean * own), count + own
         if all_reduce:
-            total, count = all_reduce.finish(total, count)
-        count = count.item() if isinstance(count, Tensor) and count.is_cpu else count
+            total, count = map(self._local, all_reduce.finish(scalar(total, device), count))
         factor = self._plan.nominal / (nonzero(count) * scale)  # the passes have divided by the usual count
         if isinstance(factor, Tensor) or factor != 1:
             scale_(gradients_of(parameters), factor)
-        return Pass(*_joined_values(passes, pieces), total / nonzero(count))
+        mean = total / nonzero(count)
+        mean = mean if isinstance(mean, Tensor) else torch.tensor(mean, dtype=torch.float64, device="cpu")
+        return Pass(*_joined_values(passes, pieces), mean)
+
+    def _local(self, number: Any) -> Any:
+        """Python's own if that is free, and else on the run's device."""
+        if not isinstance(number, Tensor):
+            return number
+        return number.item() if number.is_cpu else number.to(self._context.device)
 
     def _add(
         self,
@@ -145,34 +154,38 @@ class Backward:
         parameters: list[Tensor],
         joined: bool,
         weights: tuple[float, float],
+        counts: Counts | None,
         overlap: AllReduce | None,
     ) -> Pass:
         """Add one batch's gradient to `.grad`."""
         if graph and (outcome := graph(loss, batch, joined, weights)):
             _accumulate(parameters, outcome[1])
             return outcome[0]
-        counts = Counts() if joined else None
         found = self._forward(loss, batch, self._device, self._half, joined, counts)
         torch.clear_autocast_cache()  # inside the user's own autocast, stale copies of the weights would stay
         values, objective = {name: frozen(value) for name, value in found.values.items()}, found.objective
         if counts and counts.trusted_library:
             self.eager_only = "a Transformers model with several losses is not compiled where batches are joined"
         if objective.requires_grad and parameters:
-            # A backward pass with no list of inputs and no hooks suits any graph, so only the others look at it.
-            nodes = _nodes(objective) if self._has_others is not False or overlap else []
-            if self._has_others is None:
-                self._has_others = not {node.variable for node in nodes if hasattr(node, "variable")} <= {*parameters}
-            if reentrant := any(
-                isinstance(node, BackwardCFunction) and "Checkpoint" in type(node).__name__ for node in nodes
-            ):
-                # It runs a backward pass of its own, which a list of inputs would forbid, and may call a hook twice.
-                self.eager_only = "reentrant checkpointing is not compiled"
             seed = seed_of(found, joined, weights)
-            inputs = parameters if self._has_others and not reentrant else []
-            with overlap.overlapped() if overlap and not reentrant else nullcontext():
-                self._backward(objective, seed * self._scaler.scale if self._scaler else seed, inputs)
+            seed = seed * self._scaler.scale if self._scaler else seed
+            if self._has_others is False and not overlap:  # with no list of inputs and no hooks, it suits any graph
+                self._backward(objective, seed, [])
+            else:
+                self._limited_backward(objective, seed, parameters, overlap)
         detached = values["loss"] if objective is found.values["loss"] else objective.detach()
-        return Pass(values, found.denominators, detached, *found[3:])
+        return Pass._make((values, found.denominators, detached, *found[3:]))
+
+    def _limited_backward(self, objective: Tensor, seed: Any, own: list[Tensor], overlap: AllReduce | None) -> None:
+        nodes = _nodes(objective)
+        if self._has_others is None:
+            self._has_others = not {node.variable for node in nodes if hasattr(node, "variable")} <= {*own}
+        if any(issubclass(kind, BackwardCFunction) and "Checkpoint" in kind.__name__ for kind in {*map(type, nodes)}):
+            # It runs a backward pass of its own, which a list of inputs would forbid, and may call a hook twice.
+            self.eager_only = "reentrant checkpointing is not compiled"
+            return self._backward(objective, seed, [])
+        with overlap.overlapped() if overlap else nullcontext():
+            self._backward(objective, seed, own if self._has_others else [])
 
     def _run_backward(self, objective: Tensor, seed: Any, inputs: list[Tensor]) -> None:
         if self._context.plain or type(objective) is not Tensor or isinstance(seed, Tensor):

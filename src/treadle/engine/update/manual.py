@@ -48,12 +48,16 @@ class ManualStep:
         if closure is not None:
             fused.restore_counts()
             return args[:1], keywords | {"closure": lambda: self._finish(step, closure())}
-        gradients, earlier, update.finished_gradients = gradients_of(fused.every), update.finished_gradients, []
+        earlier, update.finished_gradients = update.finished_gradients, []
         if not earlier or earlier != [(id(each), eager.version(each)) for each in gradients_of(fused.trainable)]:
             self._finish(step, None)
-            gradients = gradients_of(fused.every)
-        fits = self._idle and not hasattr(optimizer, "found_inf") and all(map(_has_own_layout, fused.every))
-        if fits and not keywords and (groups := fused.groups_for(gradients)) is not None:
+        fits = (
+            self._idle
+            and not keywords
+            and not hasattr(optimizer, "found_inf")
+            and all(map(_has_own_layout, fused.every))
+        )
+        if fits and (groups := fused.groups_for(gradients_of(fused.every))) is not None:
             # On the CPU, torch's default step is a loop in Python. So the fused kernel steps, and that finds no groups.
             fused.step(groups, self._one, None)
             return (self._idle,), {}

@@ -35,7 +35,7 @@ class MicroBatches:
 
     def run(self, step: int, attempt: Callable[[list[Piece]], Any], batches: list[Piece]) -> Any:
         if not self.auto:
-            return attempt(self.split(step, batches) if self.size else batches)
+            return attempt(self.split(step, batches))
         while True:
             undo, failure = self._snapshot(), None
             pieces = self.split(step, [(clone_batch(batch), samples) for batch, samples in batches])

@@ -96,12 +96,13 @@ class Update:
         graph, parameters = partial(compiled.gradients, step.number) if compiled else None, self.fused.trainable
         overlaps = self.plan.made and not (self.plan.compile_from or self._context.plain or self._micro_batches.auto)
 
-        def attempt(pieces: list[Piece]) -> Any:
+        def attempt(pieces: Any) -> Any:
             for parameter in self.fused.every:
                 parameter.grad = None
             return pieces, *self.backward(graph, loss, pieces, parameters, overlaps)
 
-        pieces, passes, all_reduce = self._micro_batches.run(step.number, attempt, pieces)
+        micro = self._micro_batches
+        pieces, passes, all_reduce = micro.run(step.number, attempt, pieces) if micro.size else attempt(pieces)
         return self.backward.finish(passes, pieces, parameters, all_reduce)
 
     def check_and_clip(
