@@ -123,6 +123,7 @@ class Program:
             has("new_group") and has("LBFGS", *SCHEDULE_FREE, *TORCH_SCHEDULERS),
             has("edit_lr") and has("OneCycleLR"),
             has("average") and has(*SCHEDULE_FREE),
+            has("maximize") and has("mse"),  # which grows without bound
             has(*MAGNIFY_ROUNDING) and (half or not has("float64")),
             # What torch's optimizers refuse.
             not options.keys() <= OPTIONS[self.optimizer].keys(),
@@ -177,7 +178,7 @@ def generate(seed, without=(), **fixed):
         "channels_last": (0.3, [True, True, False]),
         "log": (0.4, [2, 3]),
         "validate": (0.7, ["epoch", 2, 3]),
-        "save": (0.6, [2, 3]),
+        "save": (0.85, [2, 3, 4]),
     }
     # Of two features that exclude each other the first stays, so they come in any order.
     offers = [(name, draw.choice(values)) for name, (chance, values) in choices.items() if draw.random() < chance]
