@@ -132,7 +132,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         (PER_RANK, "body_draws"): seeds,
         (PER_RANK, "updates"): updates,
     }
-    snapshot = Snapshot(ranks, state, ema, stateful, progress, feed, record, plan)
+    snapshot = Snapshot(context, state, ema, stateful, progress, feed, record, plan)
     saver = Saver(context, progress, folder, snapshot, best, record.keep, updates.sync, status.paused)
     if saved:
         saved.restore(context, state, ema, stateful, plan, record.identity(), progress.total, options.init)

@@ -20,6 +20,9 @@ START = ".start"
 """The state before the first step. It stays until there is a checkpoint."""
 WEIGHTS, FROZEN, EXTRA, RAW = ".safetensors", ".frozen.safetensors", ".extra.pt", ".raw.safetensors"
 RAW_EXTRA = ".raw.extra.pt"
+TRAINED = ".trained.safetensors"
+"""WEIGHTS beside FROZEN in a Transformers model, whose `from_pretrained` would take model.safetensors for the whole."""
+ADAPTER, BASE, ALIASES = "adapter_model.safetensors", ".base.json", ".aliases.json"
 REPLACED = ".replaced-"
 
 
@@ -100,7 +103,7 @@ def manifest(checkpoint: Path) -> dict[str, Any]:
     return facts
 
 
-def read(checkpoint: Path, names: Iterable[str] | None = None) -> dict[str, Any]:
+def read(checkpoint: Path, names: Iterable[str] | None = None, only_check: bool = False) -> dict[str, Any]:
     """The contents of those of the named files that the checkpoint has, each checked against the manifest."""
     listed = manifest(checkpoint)["files"]
     contents = {}
@@ -108,24 +111,41 @@ def read(checkpoint: Path, names: Iterable[str] | None = None) -> dict[str, Any]
         try:
             if Path(name).name != name or _measure(checkpoint / name) != listed[name]:
                 raise Damaged(f"{checkpoint} is damaged: {name} does not match its checksum")
-            contents[name] = load(checkpoint / name)
+            if not only_check:
+                contents[name] = (read_json if name.endswith(".json") else load)(checkpoint / name)
         except FileNotFoundError:
             raise Damaged(f"{checkpoint} is damaged: {name} is missing") from None
     return contents
 
 
 def weights(contents: Mapping[str, Any], module: str, raw: bool) -> dict[str, Any]:
-    """A module's state dict, from the contents of its files."""
+    """A module's state dict, from the contents of its files. What its pretrained base holds is not among them."""
     import torch
 
     from treadle._torch.eager import uncompiled_key
     from treadle.runs.plain import decode
 
-    found: dict[str, Any] = {}
+    aliases = contents.get(file_name(module, ALIASES), {})
+    found = {key: contents[ADAPTER][other] for key, other in aliases.get("adapter", {}).items()}
     for suffix in suffixes(raw):
         if content := contents.get(file_name(module, suffix)):
             found |= content if suffix.endswith(WEIGHTS) else decode(content, torch.device("cpu"))
+    found |= {key: found[other].clone() for key, other in aliases.get("tied", {}).items()}
     return {uncompiled_key(key): value for key, value in found.items()}
+
+
+def state_dict(checkpoint: Path, module: str | None, raw: bool, held: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's whole state dict. If the tensors in `held` are its pretrained base, that need not be fetched."""
+    from treadle.runs.base import base_weights, differing
+
+    modules = manifest(checkpoint)["modules"]
+    name = module or (modules[0] if len(modules) == 1 else "model")
+    if name not in modules:
+        others = f"name one of {', '.join(modules)}" if modules else "its state holds none"
+        raise UsageError(f"the run has no module {name!r}; {others}")
+    contents = read(checkpoint, [ADAPTER, *(file_name(name, each) for each in [*suffixes(raw), BASE, ALIASES])])
+    base = contents.get(file_name(name, BASE))
+    return (base_weights(base, held, differing(base, held)) if base else {}) | weights(contents, name, raw)
 
 
 def averaged(contents: Mapping[str, Any], module: str) -> dict[str, Any]:
@@ -137,7 +157,7 @@ def averaged(contents: Mapping[str, Any], module: str) -> dict[str, Any]:
 
 def suffixes(raw: bool) -> list[str]:
     """Of the files that make up a module's weights. A later one's entries replace an earlier one's."""
-    return [FROZEN, WEIGHTS, EXTRA] + [RAW, RAW_EXTRA] * raw
+    return [FROZEN, WEIGHTS, TRAINED, EXTRA] + [RAW, RAW_EXTRA] * raw
 
 
 def load(path: Path) -> Any:
@@ -155,8 +175,10 @@ def _store(path: Path, content: Any) -> dict[str, Any]:
     from torch.utils.serialization import config
 
     if path.suffix == WEIGHTS:
-        safetensors.torch.save_file(content, path)
+        safetensors.torch.save_file(content, path, {"format": "pt"})
         path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(content, indent=1))
     else:
         # The manifest has a checksum already. The setting holds in this thread alone.
         with path.open("wb") as file, config.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]

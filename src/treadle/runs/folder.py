@@ -81,7 +81,8 @@ class Folder:
                         f"{self.path} finished at step {last}, but that checkpoint is gone. "
                         f"To train on from {place.name}, give this folder as init= to another run"
                     )
-            return {"place": place, "contents": contents, "passed over": bool(damaged)}
+            modules = checkpoints.manifest(place)["modules"]
+            return {"place": place, "contents": contents, "modules": modules, "passed over": bool(damaged)}
         if places:
             reasons = "; ".join([*damaged.values(), *(f"{place} holds weights alone" for place in self.partial)])
             raise UsageError(f"no checkpoint is whole: {reasons}. To start again, use another folder")

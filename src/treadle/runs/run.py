@@ -3,9 +3,9 @@
 import os
 import pkgutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.errors import UsageError
 from treadle.runs import checkpoints, history
@@ -14,7 +14,8 @@ from treadle.runs.files import local_path, read_json
 from treadle.runs.history import Row
 from treadle.runs.lock import is_held
 
-FORMAT = 1
+T = TypeVar("T")
+FORMAT = 2
 RECORD, STATUS, LOCK = "run.json", "status.json", ".lock"
 ACTIVE = ("loading", "training")
 
@@ -90,11 +91,21 @@ class Run:
     def checkpoints(self) -> list[int]:
         return checkpoints.steps(self.path) if self.path else []
 
+    def checkpoint(self, which: str | int = "last") -> Path:
+        """A checkpoint's folder, checked against its manifest. A Transformers or PEFT `from_pretrained` reads it."""
+
+        def checked(checkpoint: Path) -> Path:
+            checkpoints.read(checkpoint, only_check=True)
+            return checkpoint
+
+        return self._read(which, checked)
+
     def load(self, module: Any, which: str | int = "last", name: str | None = None, raw: bool = False) -> Any:
         """Put saved weights into a module, and return it."""
-        from treadle.runs.weights import load_weights
+        from treadle.runs.weights import load_weights, named_weights
 
-        load_weights(module, self.weights(which, name, raw), str(self.path))
+        weights = self._read(which, lambda place: checkpoints.state_dict(place, name, raw, named_weights(module)))
+        load_weights(module, weights, str(self.path))
         return module
 
     def weights(self, which: str | int = "last", name: str | None = None, raw: bool = False) -> dict[str, Any]:
@@ -102,18 +113,21 @@ class Run:
 
         `name` is the module's name in the state. With `raw`, the weights that were trained and not their average.
         """
+        return self._read(which, lambda place: checkpoints.state_dict(place, name, raw, {}))
+
+    def _read(self, which: str | int, read: Callable[[Path], T]) -> T:
         if self.path is None:
             raise UsageError("this run kept no checkpoints, because it had run=False")
         steps = self.checkpoints
         if not isinstance(which, str):
             if which not in steps:
                 raise Damaged(f"{self.path} has no checkpoint at step {which}; its checkpoints are {steps}")
-            return _weights(checkpoints.place(self.path, which), name, raw)
+            return read(checkpoints.place(self.path, which))
         for step in reversed(steps):
             checkpoint = checkpoints.place(self.path, step)
             try:
                 if which == "last":
-                    return _weights(checkpoint, name, raw)
+                    return read(checkpoint)
                 best = checkpoints.manifest(checkpoint)["best"]
             except Damaged as error:
                 if step == steps[0]:
@@ -122,7 +136,7 @@ class Run:
                 continue
             if (rule := next(iter(best), None) if which == "best" else which) not in best:
                 raise UsageError(f"{self.path} has no {which!r} checkpoint; choose from {['last', *best, *steps]}")
-            return self.weights(best[rule]["step"], name, raw)
+            return self._read(best[rule]["step"], read)
         raise UsageError(f"{self.path} has no checkpoint yet")
 
     def _document(self, name: str) -> dict[str, Any]:
@@ -175,13 +189,3 @@ def parse_rule(rule: Any) -> tuple[int, str]:
     if direction not in ("min", "max") or not name:
         raise UsageError(f"{rule!r} must say which way is better, as min:METRIC or max:METRIC")
     return (1 if direction == "min" else -1), name
-
-
-def _weights(checkpoint: Path, name: str | None, raw: bool) -> dict[str, Any]:
-    modules = checkpoints.manifest(checkpoint)["modules"]
-    name = name or (modules[0] if len(modules) == 1 else "model")
-    if name not in modules:
-        others = f"name one of {', '.join(modules)}" if modules else "its state holds none"
-        raise UsageError(f"the run has no module {name!r}; {others}")
-    contents = checkpoints.read(checkpoint, [checkpoints.file_name(name, each) for each in checkpoints.suffixes(raw)])
-    return checkpoints.weights(contents, name, raw)

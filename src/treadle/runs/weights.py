@@ -1,22 +1,45 @@
-"""Putting saved weights into a module."""
+"""Telling weights apart, and putting saved ones into a module."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
+from xxhash import xxh3_64
 
-from treadle._torch.eager import uncompiled, uncompiled_key
+from treadle._torch.eager import uncompiled, uncompiled_key, version
 from treadle.errors import UsageError
 
 MOST_NAMED = 5
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def named_weights(module: Any) -> dict[str, Any]:
     """The state dict's own tensors, under keys that bear no trace of `torch.compile`."""
     return {uncompiled_key(key): value for key, value in module.state_dict(keep_vars=True).items()}
+
+
+def has_values(value: Any) -> bool:
+    """A lazy parameter has none yet, and an offloaded one's are kept elsewhere."""
+    return not (is_lazy(value) or getattr(value, "is_meta", False))
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(WORDS.get(tensor.itemsize, torch.int64))
+
+
+def digest(tensor: torch.Tensor) -> str:
+    return xxh3_64(bits(tensor).cpu().contiguous().numpy().data).hexdigest()
+
+
+def marks_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """What shows a change without a copy to the host. One through `.data` leaves the version alone, hence the sum."""
+    return {
+        key: digest(tensor) if tensor.is_cpu else (version(tensor), bits(tensor).sum(dtype=torch.int64).item())
+        for key, tensor in tensors.items()
+    }
 
 
 def load_weights(module: Any, weights: dict[str, Any], origin: str, flexible: Container[str] | None = None) -> None:

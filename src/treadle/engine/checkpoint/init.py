@@ -23,6 +23,8 @@ def contents_of(init: Any, earlier: str | None) -> str | None:
         if isinstance(init, Mapping):
             return _checksum(init)
         path = Path(name_of_init(init)).expanduser()
+        if (path / checkpoints.MANIFEST).is_file():
+            return f"a checkpoint with checksum {_of_checkpoint(path)}"
         return _of_run(Run(path), earlier) if path.is_dir() else _checksum(checkpoints.load(path))
     return earlier
 
@@ -37,6 +39,11 @@ def _checksum(weights: Mapping[str, Any]) -> str:
     return f"weights with checksum {total.hexdigest()}"
 
 
+def _of_checkpoint(checkpoint: Path) -> str:
+    files = checkpoints.manifest(checkpoint)["files"]
+    return short_hash(sorted(str(facts) for name, facts in files.items() if name != checkpoints.STATE))
+
+
 def _of_run(run: Run, earlier: str | None) -> str:
     """Such as "step 20 of run 0a1b2c3d, with checksum 4e5f6a7b"."""
     assert run.path
@@ -49,6 +56,5 @@ def _of_run(run: Run, earlier: str | None) -> str:
     origin = f"step {step} of run {short_hash([run.settings.get('seed'), scores])}"
     if earlier and step not in steps:
         return earlier if steps[-1] > step and earlier.startswith(origin) else _of_run(run, None)
-    files = checkpoints.manifest(checkpoints.place(run.path, step))["files"]
-    checksum = short_hash(sorted(str(facts) for name, facts in files.items() if name != checkpoints.STATE))
+    checksum = _of_checkpoint(checkpoints.place(run.path, step))
     return earlier if earlier and earlier.endswith(checksum) else f"{origin}, with checksum {checksum}"

@@ -20,7 +20,7 @@ from treadle.engine.learning_rates import LearningRates
 from treadle.engine.options import Options
 from treadle.engine.state import State
 from treadle.errors import Changed, Diverged, UsageError
-from treadle.runs import checkpoints
+from treadle.runs import base, checkpoints
 from treadle.runs.checkpoints import START, STATE
 from treadle.runs.folder import Folder
 from treadle.runs.plain import decode
@@ -62,7 +62,7 @@ class Saved:
         self.place: Path = found["place"]
         self.passed_over: bool = found["passed over"]
         self.is_start = self.place.name == START
-        self._contents, ranks = found["contents"], context.ranks
+        self._contents, self._modules, ranks = found["contents"], found["modules"], context.ranks
         stored = self._contents.pop(STATE)
         self.shared = decode(stored["shared"], CPU if sharded else context.device)
         self.ranks = len(stored["ranks"])
@@ -92,9 +92,10 @@ class Saved:
             context.say(f"The update is planned again, and its last bits may differ: {', '.join(moved)}.")
         else:
             plan["threads"] = earlier["threads"]
-        stored = [name for name in state.modules if checkpoints.file_name(name, checkpoints.WEIGHTS) in contents]
+        stored = [name for name in state.modules if name in self._modules]
+        bases = {name: self._base(name, state.modules[name]) for name in stored}
         for name in stored:
-            self._load_module(context, name, state.modules[name], init)
+            self._load_module(context, name, state.modules[name], bases[name], init)
         changes = differences(shared["identity"], identity)
         for (scope, name), part in parts.items():
             if name in (saved := shared if scope == SHARED else self.own):  # else it is newer than the checkpoint
@@ -106,7 +107,22 @@ class Saved:
         self.shared = {name: value for name, value in shared.items() if (SHARED, name) not in parts}
         self._contents, self.own, self._inherited = {}, {}, []
 
-    def _load_module(self, context: Context, name: str, module: torch.nn.Module, init: Any) -> None:
+    def _base(self, name: str, module: torch.nn.Module) -> dict[str, Any]:
+        """The weights that were recorded and not stored, which the module must have already."""
+        if not (record := self._contents.get(checkpoints.file_name(name, checkpoints.BASE))):
+            return {}
+        given = named_weights(module)
+        if wrong := base.differing(record, given):
+            raise Changed(
+                f"this run trains an adapter on {base.describe(record)}, but {name!r} has another base: "
+                f"{wrong[0]} differs. Load that revision, as {record['tensors'][wrong[0]]['dtype']} and unchanged, "
+                "or use another folder"
+            )
+        return base.base_weights(record, given, wrong)
+
+    def _load_module(
+        self, context: Context, name: str, module: torch.nn.Module, of_base: dict[str, Any], init: Any
+    ) -> None:
         given, saved = named_weights(module), checkpoints.weights(self._contents, name, raw=True)
         if self.is_start and init is None and _differ(given, saved):
             context.say(
@@ -115,7 +131,7 @@ class Saved:
             )
         lazy = {key: value for key, value in given.items() if is_lazy(value)}
         reshaped = {key.removeprefix(f"{name}.") for key in self.shared["state"]["reshaped"]}
-        load_weights(module, lazy | saved, str(self.place), flexible=None if self.is_start else reshaped)
+        load_weights(module, lazy | of_base | saved, str(self.place), flexible=None if self.is_start else reshaped)
 
 
 def _differ(given: dict[str, Any], saved: dict[str, Any]) -> bool:
@@ -187,6 +203,10 @@ def _initial_weights(init: Any, names: list[str]) -> dict[str, dict[str, Any]]:
         weights = dict(init)
     elif not isinstance(init, Run | str | PathLike):
         raise UsageError(f"init must be a run, a file or a state dict, not a {type(init).__name__}")
+    elif not isinstance(init, Run) and ((place := Path(init).expanduser()) / checkpoints.MANIFEST).is_file():
+        if common := [name for name in names if name in checkpoints.manifest(place)["modules"]]:
+            return {name: checkpoints.state_dict(place, name, False, {}) for name in common}
+        weights = checkpoints.state_dict(place, None, False, {})
     elif isinstance(init, Run) or Path(init).expanduser().is_dir():
         run = init if isinstance(init, Run) else open_run(init)
         if not run.checkpoints:

@@ -6,33 +6,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter
 
-from treadle._torch import eager
 from treadle.data.feed import Feed
-from treadle.engine.backend.distributed import Ranks
 from treadle.engine.checkpoint.finite import count_non_finite
+from treadle.engine.checkpoint.pretrained import Pretrained
 from treadle.engine.checkpoint.record import Record
-from treadle.engine.context import Progress, Stateful
+from treadle.engine.context import Context, Progress, Stateful
 from treadle.engine.ema import EMA
 from treadle.engine.state import State
 from treadle.errors import Diverged
 from treadle.runs.checkpoints import EXTRA, FROZEN, RAW, RAW_EXTRA, WEIGHTS, file_name
 from treadle.runs.plain import encode
-from treadle.runs.weights import is_sharded, named_weights
+from treadle.runs.weights import has_values, is_sharded, marks_of, named_weights
 
 SHARED, PER_RANK = "shared", "ranks"
 MOST_PINNED = 4 << 30  # pinned memory copies faster, but is locked, and rounded up to a power of two
 LARGE_FROZEN, LARGE_TENSOR = 4 << 20, 1 << 16
 SAFE_TYPES = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8}
 SAFE_TYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
-WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Snapshot:
     def __init__(
         self,
-        ranks: Ranks,
+        context: Context,
         state: State,
         ema: EMA,
         parts: Mapping[tuple[str, str], Stateful],
@@ -41,9 +39,10 @@ class Snapshot:
         record: Record,
         plan: dict[str, Any],
     ) -> None:
-        self._ranks, self._state, self._ema, self._parts = ranks, state, ema, parts
+        self._ranks, self._say, self._state, self._ema, self._parts = context.ranks, context.say, state, ema, parts
         self._progress, self._feed, self._record, self._plan = progress, feed, record, plan
         self._frozen: dict[str, Any] = {}  # marks of the frozen files in the newest checkpoint
+        self._pretrained: dict[str, Pretrained] = {}
         self._buffers: dict[str, Tensor] = {}  # kept, because fresh memory is several times slower to fill
         self._masks, self._finite_at = count_non_finite(state), 0  # a mask may hold infinities from the start
 
@@ -67,10 +66,10 @@ class Snapshot:
 
     def continue_from(self, checkpoint: Path | None) -> None:
         self._finite_at = self._progress.step
-        for name, module in self._state.modules.items():
-            frozen = _large_frozen(named_weights(module), self._ema.averages())
+        for name in self._state.modules if checkpoint else ():
+            frozen = self._split(name, self._ema.averages())[1]
             if frozen and checkpoint and _same_keys(checkpoint / file_name(name, FROZEN), frozen):
-                self._frozen[name] = _marks(frozen)
+                self._frozen[name] = marks_of(frozen)
 
     def release(self) -> None:
         self._buffers.clear()
@@ -82,10 +81,9 @@ class Snapshot:
         averages = self._ema.averages()
         with self._ema.optimizers_in_eval() as switched:
             trained = {tensor: tensor for tensor in averages} | switched
-            for name, module in self._state.modules.items():
-                entries = {key: value for key, value in named_weights(module).items() if _has_values(value)}
-                frozen = _large_frozen(entries, trained)
-                marks, tensors = _marks(frozen), {key: v for key, v in entries.items() if isinstance(v, Tensor)}
+            for name in self._state.modules:
+                entries, frozen = self._split(name, trained)
+                marks, tensors = marks_of(frozen), {key: v for key, v in entries.items() if isinstance(v, Tensor)}
                 if frozen and newest and self._frozen.get(name) == marks:
                     linked[file_name(name, FROZEN)] = newest
                 elif frozen:
@@ -93,9 +91,25 @@ class Snapshot:
                 self._frozen[name] = marks
                 shown = entries | {key: averages[value] for key, value in tensors.items() if value in averages}
                 raw = {key: trained[value] for key, value in tensors.items() if value in trained}
-                files |= self._files(name, {key: shown[key] for key in shown if key not in frozen}, WEIGHTS, EXTRA)
-                files |= self._files(name, raw, RAW, RAW_EXTRA)
+                files |= self._files(name, shown, WEIGHTS, EXTRA) | self._files(name, raw, RAW, RAW_EXTRA)
+        for name in self._state.modules:
+            self._pretrained[name].complete(files, list(self._frozen[name]), self._ema.applied)
         return files, linked, list(self._state.modules)
+
+    def _split(self, name: str, trained: dict[Tensor, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Of the entries that are stored, those that each checkpoint writes, and those that are written once."""
+        entries = {key: value for key, value in named_weights(self._state.modules[name]).items() if has_values(value)}
+        fixed = {
+            key: value
+            for key, value in entries.items()
+            if _is_safe(value) and not (value.requires_grad or value in trained or is_sharded(value))
+        }
+        if name not in self._pretrained:
+            self._pretrained[name] = Pretrained(name, self._state.modules, self._ranks.rank == 0, self._say)
+        entries, fixed = self._pretrained[name].stored(entries, fixed)
+        frozen: dict[str, Tensor] = {key: value for key, value in fixed.items() if isinstance(value, Parameter)}
+        frozen = frozen if sum(value.nbytes for value in frozen.values()) >= LARGE_FROZEN else {}
+        return {key: value for key, value in entries.items() if key not in frozen}, frozen
 
     def _files(self, name: str, entries: dict[str, Any], suffix: str, extra_suffix: str) -> dict[str, Any]:
         """What safetensors cannot hold goes in a second file."""
@@ -124,33 +138,8 @@ class Snapshot:
         return buffer.copy_(tensor)
 
 
-def _has_values(value: Any) -> bool:
-    """A lazy parameter has none yet, and an offloaded one's are kept elsewhere."""
-    return not (is_lazy(value) or getattr(value, "is_meta", False))
-
-
 def _is_safe(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in SAFE_TYPES
-
-
-def _large_frozen(entries: dict[str, Any], changed: dict[Tensor, Tensor]) -> dict[str, Tensor]:
-    frozen: dict[str, Tensor] = {
-        key: value
-        for key, value in entries.items()
-        if isinstance(value, torch.nn.Parameter)
-        and not value.requires_grad
-        and value not in changed
-        and _has_values(value)
-        and _is_safe(value)
-        and not is_sharded(value)
-    }
-    return frozen if sum(value.nbytes for value in frozen.values()) >= LARGE_FROZEN else {}
-
-
-def _marks(frozen: dict[str, Tensor]) -> dict[str, Any]:
-    """A change made through `.data` leaves the version alone, so the bits are summed too."""
-    bits = {key: value.detach().view(WORDS[value.dtype.itemsize]) for key, value in frozen.items()}
-    return {key: (eager.version(frozen[key]), words.sum(dtype=torch.int64).item()) for key, words in bits.items()}
 
 
 def _same_keys(file: Path, frozen: dict[str, Tensor]) -> bool:
