@@ -136,6 +136,7 @@ class Program:
             has("tensor_lr") and (options.get("foreach") or has(*SCHEDULE_FREE)),
             has("SGD") and has("nesterov") and (has("dampening") or not has("momentum")),
             has("SGD") and has("fused") and has("bfloat16", "bfloat16_layer"),  # its CPU kernel skips elements
+            has("SGD") and has("fused") and has("tensor_lr"),  # on a GPU
             has("SGD") and has("fused") and has("momentum") and has("unfreeze", "overflow"),
             any(not 1 <= step < self.steps for _, step in self.changes + self.stops),
         ]
