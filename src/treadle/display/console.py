@@ -13,6 +13,7 @@ from treadle.runs.redaction import redacted
 
 SECONDS_BETWEEN_LINES = 10
 MOST_SHOWN = 8
+LONGEST_SAMPLE, FREE_SAMPLES = 400, 20
 
 
 class Console:
@@ -23,6 +24,8 @@ class Console:
         self._early: list[str] = []
         self._last_line = -float("inf")
         self._bar: Any = None
+        self._samples: dict[str, str] = {}  # the last one shown under each name
+        self._next_sample = time.monotonic() - FREE_SAMPLES * SECONDS_BETWEEN_LINES
 
     def open(self, log: Path | None) -> None:
         self._log = log
@@ -46,6 +49,20 @@ class Console:
             if "train/loss" in status["metrics"] and any(name.startswith("valid/") for name in row):
                 row = {"train/loss": status["metrics"]["train/loss"], **row}  # as the bar would show it
             self.say("  ".join(filter(None, [_position(status), _values(row), _pace(status)])))
+        for name, text in row.items():
+            if isinstance(text, str):
+                self._sample(row["step"], name, text, always)
+
+    def _sample(self, step: int, name: str, text: str, always: bool) -> None:
+        """Text that is logged at every step would flood the console, so after the first few it is paced."""
+        if not always:
+            if text == self._samples.get(name) or time.monotonic() < self._next_sample:
+                return
+            self._next_sample += SECONDS_BETWEEN_LINES
+        self._samples[name] = text
+        line = printable(redacted(text[: 10 * LONGEST_SAMPLE]))  # before the cut, which could halve a secret
+        cut = f"... ({len(text):,} characters)" * (len(line) > LONGEST_SAMPLE)
+        self.say(f"step {step}  {printable(name)}: {line[:LONGEST_SAMPLE]}{cut}")
 
     def progress(self, status: Mapping[str, Any]) -> None:
         if self._bar is None:

@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from treadle._torch import eager
+from treadle.engine import foreign
 from treadle.engine.keywords import Keywords, Precision
 from treadle.errors import UsageError
 from treadle.metrics.triggers import Every, On, as_trigger
@@ -61,7 +62,9 @@ class Options:
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], known: Collection[str] = Keywords.__annotations__) -> "Options":
-        for name in keywords.keys() - known:
+        for name in (name for name in keywords if name not in known):
+            if ours := foreign.ours(name, foreign.TRAINER, foreign.LIGHTNING):
+                raise UsageError(f"there is no keyword {name!r} here; in Treadle, use {ours}")
             near = difflib.get_close_matches(name, known, n=1)
             hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(known)}"
             raise UsageError(f"there is no keyword {name!r} here; {hint}")
@@ -77,6 +80,8 @@ class Options:
             self._whole("keep", 1)
         if self.micro_batch_size != "auto":
             self._whole("micro_batch_size", 1)
+        if ours := foreign.ours(str(self.precision), foreign.PRECISIONS):
+            raise UsageError(f"precision={self.precision!r} is Lightning's; in Treadle, use {ours}")
         if self.precision not in PRECISIONS:
             raise UsageError(f"precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}")
         for name in ("profile", "plain", "drop_last", "keep_modes"):

@@ -13,7 +13,7 @@ from treadle.engine.context import Progress, StepRecord
 from treadle.engine.update.backward import Loss
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Sum
-from treadle.metrics.values import Carry, Values
+from treadle.metrics.values import Carry, Values, as_values
 
 OWN: Any = object()
 
@@ -81,7 +81,7 @@ class Step(StepRecord):
         """Numbers, tensors and aggregates are joined until the next row. Images and text go in this step's row."""
         if type(values) is not dict and not isinstance(values, Mapping):
             raise UsageError(f'log takes a dict, such as {{"loss": loss}}, not a {type(values).__name__}')
-        self._actions.log(self, values, self._carried)
+        self._actions.log(self, as_values(values), self._carried)
 
     def stop(self, reason: str = "stop() was called") -> None:
         """Finish the run when this step ends."""

@@ -145,7 +145,8 @@ class Updates:
         facts = [f"{context.ranks.size} ranks"] * (context.ranks.size > 1)
         facts += [f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else devices.name_of(device)]
         name = f" for {update.name}" * (len(self._each) > 1)
-        context.say(f"Plan{name}: {', '.join(facts)}, {context.precision}, {update.plan}.")
+        facts.append(devices.describe_precision(context.precision, self._state.parameters().values()))
+        context.say(f"Plan{name}: {', '.join(facts)}, {update.plan}.")
         if not self._announced:
             for hint in devices.hints(device, context.precision):
                 context.say(hint)

@@ -27,7 +27,18 @@ class Carry:
 def as_values(returned: Any) -> Values:
     if type(returned) is dict:
         return returned
-    return dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    if not isinstance(returned, Mapping):
+        return {"loss": returned}
+    if not hasattr(type(returned), "to_tuple"):
+        return dict(returned)
+    # A Transformers ModelOutput. Its logits, caches and hidden states are no scores, and would be costly to keep.
+    if "loss" not in returned:
+        raise UsageError(f"the model's output has {list(returned)} but no loss: does the batch hold its labels?")
+    return {name: value for name, value in returned.items() if name == "loss" or _is_score(value)}
+
+
+def _is_score(value: Any) -> bool:
+    return not value.ndim if isinstance(value, torch.Tensor) else isinstance(value, (*JOINABLE, Carry))
 
 
 def loss_parts(values: Values) -> tuple[torch.Tensor, Any]:

@@ -61,6 +61,15 @@ def is_spread(module: torch.nn.Module) -> bool:
     return len({parameter.device for parameter in parameters}) > 1 or any(map(is_sharded, parameters))
 
 
+def describe_precision(precision: str, parameters: Iterable[Tensor]) -> str:
+    """With the weights' own types, where they are not float32, since "fp32" casts nothing."""
+    short = {dtype: name for name, dtype in HALF_TYPES.items()} | {torch.float32: "fp32", torch.float64: "fp64"}
+    types = " and ".join(sorted({short.get(each.dtype, str(each.dtype).removeprefix("torch.")) for each in parameters}))
+    if types in ("", "fp32"):
+        return precision
+    return f"{types} weights" if precision == "fp32" else f"{precision} on {types} weights"
+
+
 def hints(device: torch.device, precision: str) -> Iterator[str]:
     """Of speed that the plan leaves unused."""
     idle = torch.accelerator.current_accelerator() if device.type == "cpu" else None
