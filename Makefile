@@ -25,7 +25,7 @@ bench: .venv/installed-bench
 	$(BIN)/python -m bench.matrix
 
 gpu: .venv/installed-dev .venv/installed-bench
-	TREADLE_TEST_DEVICE=cuda $(BIN)/pytest -q -n 4 --durations 5 tests/gpu
+	TREADLE_TEST_DEVICE=cuda $(BIN)/pytest -q -n 4 --dist loadgroup --durations 5 tests/gpu
 	$(BIN)/python -m bench.gpu
 	$(BIN)/python -m bench.matrix --device cuda --short
 

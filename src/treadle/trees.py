@@ -46,5 +46,10 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [tensor for branch in tree for tensor in tensors_in(branch)]
 
 
+def gathered(tensor: Any) -> torch.Tensor:
+    """The whole of a tensor that may be sharded. An offloaded shard first returns to its mesh's device."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if hasattr(tensor, "device_mesh") else tensor
+
+
 def _fields(value: Any) -> list[Any]:
     return [getattr(value, name) for name in getattr(value, "__dataclass_fields__", ())]

@@ -12,7 +12,7 @@ from differential.optimizers import OPTIONS
 from differential.program import CHANGES, DATA, LOSSES, SCHEDULES, STOPS, STYLES, Program, generate
 from differential.treadle_loop import TreadleLoop
 
-WITHOUT = ["sparse_embedding"] if "simcuda" in sys.modules else []  # the simulated GPU has no sparse tensors
+WITHOUT = ["sparse_embedding"] if "simulator.cuda" in sys.modules else []  # the simulated GPU has no sparse tensors
 SEEDS = range(100)
 
 

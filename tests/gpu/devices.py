@@ -15,11 +15,11 @@ real_only = pytest.mark.skipif(SIMULATED, reason="needs a real GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-def python(module, *arguments, ranks=1, folder=None):
-    """Run a module as the main one, on the GPUs that this process has."""
+def python(module, *arguments, ranks=None, folder=None):
+    """Run a module as the main one, on the GPUs that this process has. With `ranks`, under torchrun."""
     start = "import simulator.plugin; " * SIMULATED + f"import runpy; runpy.run_module({module!r}, run_name='__main__')"
     command = [sys.executable, "-c", start, *arguments]
-    if ranks > 1:
+    if ranks:
         flags = ["--nproc-per-node", str(ranks), "--local-addr", "127.0.0.1", "--rdzv-backend", "c10d"]
         flags += ["--rdzv-endpoint", "127.0.0.1:0", "--no-python"]
         command = [sys.executable, "-m", "torch.distributed.run", *flags, *command]

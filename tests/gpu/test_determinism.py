@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu.devices import real_only
+from gpu.programs import pooled
 from harness import assert_identical, interrupted, net, table, train
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -68,12 +69,6 @@ def test_attention_is_torchs_own_again_after_the_run(backend):
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def pooled():
-    torch.manual_seed(0)
-    pool = [nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten()]
-    return nn.Sequential(nn.Linear(4, 64), *pool, nn.Linear(16, 3))
-
-
 def test_an_operator_with_no_deterministic_form_is_named_once_and_trains():
     with warnings.catch_warnings(record=True) as caught:
         model, _, run = train("run", model=pooled(), device="cuda", steps=5)
@@ -84,14 +79,14 @@ def test_an_operator_with_no_deterministic_form_is_named_once_and_trains():
     assert_close(model.state_dict(), expected.state_dict(), check_device=False, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("benchmark", [False, True])
-def test_cudnn_benchmark_is_the_users_unless_the_run_is_deterministic(benchmark, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
+@pytest.mark.parametrize("chosen", [False, True])
+def test_cudnn_benchmark_is_the_users_unless_the_run_is_deterministic(chosen, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", chosen)
     seen = []
     for deterministic in (False, True):
         keywords = {"deterministic": deterministic, "hooks": lambda step: seen.append(torch.backends.cudnn.benchmark)}
         train(False, device="cuda", steps=1, **keywords)
-    assert [*seen, torch.backends.cudnn.benchmark] == [benchmark, False, benchmark]
+    assert [*seen, torch.backends.cudnn.benchmark] == [chosen, False, chosen]
 
 
 def tf32_flags():

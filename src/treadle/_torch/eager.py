@@ -63,6 +63,12 @@ def cpu_has_bf16() -> bool:
         return False
 
 
+def has_float64(device: torch.device) -> bool:
+    backend = torch.get_device_module(device)
+    properties = backend.get_device_properties(device) if hasattr(backend, "get_device_properties") else None
+    return getattr(properties, "has_fp64", device.type != "mps")
+
+
 def run_backward(objective: Tensor, gradient: Tensor, inputs: Sequence[Tensor]) -> None:
     """`objective.backward(gradient, inputs=inputs)` without its checks, which take as long as a small layer."""
     torch.autograd.Variable._execution_engine.run_backward(

@@ -16,6 +16,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
+from treadle._torch.eager import has_float64
 from treadle.errors import UsageError
 from treadle.trees import walk
 
@@ -275,7 +276,7 @@ def _move_tensor(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type in ("cpu", "meta"):
         return tensor.to(device)
     backend = torch.get_device_module(device)
-    if tensor.dtype == torch.float64 and not _has_float64(backend, device):
+    if tensor.dtype == torch.float64 and not has_float64(device):
         tensor = tensor.float()
     plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_nested)
     if not plain or not hasattr(backend, "Stream"):
@@ -289,11 +290,6 @@ def _move_tensor(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     consumer.wait_stream(copier)
     moved.record_stream(consumer)
     return moved
-
-
-def _has_float64(backend: Any, device: torch.device) -> bool:
-    properties = backend.get_device_properties(device) if hasattr(backend, "get_device_properties") else None
-    return getattr(properties, "has_fp64", device.type != "mps")
 
 
 @cache

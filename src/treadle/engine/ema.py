@@ -113,7 +113,8 @@ class EMA:
 
 @contextmanager
 def _restored(tensors: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
-    copies = {tensor: tensor.detach().clone() for tensor in tensors}
+    """The copies wait on the host, since a device's memory is scarcer."""
+    copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
     try:
         yield copies
     finally:

@@ -1,5 +1,6 @@
 """Running a model over data without training it."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
@@ -28,7 +29,7 @@ from treadle.engine.keywords import ScoringKeywords
 from treadle.engine.modes import modes_kept
 from treadle.engine.options import Options
 from treadle.engine.state import State
-from treadle.engine.update.micro_batches import pieces_of
+from treadle.engine.update.micro_batches import Split
 from treadle.errors import UsageError
 from treadle.metrics.values import Carry, Values, as_values, frozen
 from treadle.metrics.window import Window
@@ -66,14 +67,14 @@ class Scorer:
         reading: Reading,
         precision: str,
         compile: bool = False,
-        micro_batch_size: int | None = None,
+        split: Split = list,
         between: Callable[[], None] | None = None,
     ) -> None:
-        """`between` is called before each batch, and may end the pass with an exception."""
+        """`split` cuts batches into micro-batches. `between` is called before each batch, and may raise."""
         self._modules, self._precision, self._compile = list(modules), precision, compile
         self._reading, self._between = replace(reading, shuffle=False, training=False), between
         self._sharded = any(is_sharded(parameter) for module in self._modules for parameter in module.parameters())
-        self._size = None if self._sharded else micro_batch_size  # its ranks must all make as many passes
+        self._split = split
         self.shown: dict[str, str | Image] = {}
         """The first image or text that each name was given."""
 
@@ -83,12 +84,12 @@ class Scorer:
         casting = devices.autocast(device.type, devices.HALF_TYPES.get(self._precision))
         # Slicing draws nothing, so Python's and NumPy's generators are seeded again only if the first call used them.
         seeds_all, call = type(source) is not Arrays, partial(self._counted, function) if counted else function
-        for index, (batch, samples) in enumerate(source.read(reading, 0, 0)):
+        for index, (batch, samples) in (batches := enumerate(source.read(reading, 0, 0))):
             if self._between:
                 self._between()
             batch = to_device(batch, device)
             (reseed if seeds_all or not index else reseed_torch)("score", reading.seed, index, reading.rank)
-            for piece, count in pieces_of(batch, count_samples(batch) if samples is None else samples, self._size):
+            for piece, count in self._split([(batch, count_samples(batch) if samples is None else samples)]):
                 try:
                     self._samples = count
                     with casting:
@@ -96,6 +97,8 @@ class Scorer:
                 except RuntimeError as error:
                     if "does not require grad" in str(error):
                         error.add_note("Scoring runs under no_grad. For derivatives, put @torch.enable_grad() on it.")
+                    if reading.ranks > 1 and devices.is_oom(error) and not self._sharded:
+                        deque(batches, 0)  # ranks may read a stream in step, and must stay so to try again
                     raise
                 yield output, count
             if not (index or seeds_all):
@@ -157,10 +160,10 @@ def _failing_together(reading: Reading) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reading.gather(f"rank {reading.rank} failed: {type(error).__name__}: {error}")
+        reading.gather((devices.is_oom(error), f"rank {reading.rank} failed: {type(error).__name__}: {error}"))
         raise
-    for message in filter(None, reading.gather(None)):
-        raise RuntimeError(message)
+    for is_oom, message in filter(None, reading.gather(None)):
+        raise (torch.OutOfMemoryError if is_oom else RuntimeError)(message)
 
 
 @contextmanager

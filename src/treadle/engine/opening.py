@@ -59,7 +59,9 @@ def _notes(source: Source, options: Options, hidden: list[str], switched: list[s
 def _explained(device: torch.device, options: Options) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not devices.is_oom(error):
+            raise
         remedy = 'Give micro_batch_size="auto": it splits batches until they fit, and keeps their gradient.'
         if options.micro_batch_size == "auto":
             remedy = "Smaller micro-batches cannot help: try bf16, activation checkpointing, or freezing or sharding."

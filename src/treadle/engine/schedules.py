@@ -14,6 +14,7 @@ from treadle.engine.best import score_of
 from treadle.engine.checkpoint.code import digest
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Mean, join
+from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.plateau import has_stalled
 from treadle.metrics.values import as_aggregate
 from treadle.metrics.window import Gather
@@ -122,7 +123,7 @@ class Stall(Schedule):
     """Multiply the learning rate by `factor` when the last `window` values of `metric` show no fall, by the slope test.
 
     The metric is one of each step's values, or a validation score such as "valid/loss".
-    With `cuts`, the stall after that many cuts finishes the run.
+    With `cuts`, the stall after that many cuts finishes the run. Values from an accelerator are tested a step later.
     """
 
     window: int = 2000
@@ -137,9 +138,10 @@ class Stall(Schedule):
         self.rule = self.metric if ":" in self.metric else f"min:{self.metric}"
         self.sign, self.name = parse_rule(self.rule)
         self.needs_validation = self.name.startswith("valid/")
-        self._factor, self._cuts, self._seen = 1.0, 0, False
+        self._factor, self._cuts, self._seen, self._late = 1.0, 0, False, False
+        self.queue = HostQueue()
         self._series: list[float] = []
-        self._waiting: list[Any] = []  # each step's total and count, still on the device
+        self._waiting: list[Any] = []  # each step's total and count
 
     def begin(self) -> Schedule:
         return copy.deepcopy(self)
@@ -150,15 +152,29 @@ class Stall(Schedule):
     def after_step(self, step: Any, gather: Gather) -> None:
         if self.needs_validation:
             return
-        name = self.name.removeprefix("train/")
+        name, interval = self.name.removeprefix("train/"), max(1, self.window // 200)
+        if self._late and (step.number - 1) % interval == 0:  # the device has this step to work on meanwhile
+            self._test_waiting(step, gather)
         if (value := step.values.get(name)) is not None:
-            mean = join([as_aggregate(name, value, step.count_of(value))], name)
-            self._waiting.append((0, 0) if step.samples == 0 else mean.parts if type(mean) is Mean else (mean.value, 1))
-            self._seen = True
-        if step.number % max(1, self.window // 200):
-            return
-        if not self._seen:
-            raise UsageError(f"Stall watches {name!r}, but the step's values are {list(step.values)}")
+            on_device = self.queue.put(None if step.samples == 0 else as_aggregate(name, value, step.count_of(value)))
+            self._late, self._seen = self._late if self._seen else any(gather(on_device)), True
+        if step.number % interval == 0:
+            if not self._seen:
+                raise UsageError(f"Stall watches {name!r}, but the step's values are {list(step.values)}")
+            if not self._late:
+                self._test_waiting(step, gather)
+
+    def _receive(self) -> None:
+        for item in self.queue.take():
+            mean = Mean(0, 0) if item is None else join([item], self.name)
+            self._waiting.append(mean.parts if type(mean) is Mean else (mean.value, 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        self._receive()
+        return super().state_dict()
+
+    def _test_waiting(self, step: Any, gather: Gather) -> None:
+        self._receive()
         waiting, self._waiting = [(float(total), float(count)) for total, count in self._waiting], []
         sums = torch.tensor(gather(waiting), dtype=torch.float64).sum(0).tolist()
         self._test(step, [self.sign * total / count for total, count in sums if count])

@@ -38,6 +38,7 @@ from treadle.engine.schedules import Stall
 from treadle.engine.state import RankState, State
 from treadle.engine.status import Status
 from treadle.engine.step import Actions
+from treadle.engine.update.micro_batches import Split
 from treadle.engine.updates import Updates
 from treadle.engine.validation import Validation
 from treadle.errors import UsageError
@@ -98,7 +99,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     exits.callback(learning_rates.restore)
     best = Best(options.best, options.patience, context.say)
     record = _record(context, options, folder, progress, state, loss, feed.source, valid, learning_rates, best, plan)
-    saved = find_checkpoint(context, folder, record, progress, feed, learning_rates, state.is_sharded)
+    saved = find_checkpoint(context, folder, record, progress, feed, learning_rates, state.is_spread(device))
     record.identity()  # before weights or hooks are put in the modules
 
     seeds, hooks = StepSeeds(context.seed, ranks.rank), Hooks(options.hooks, options.log, context)
@@ -144,15 +145,15 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     layout = channels_last(state.modules.values(), plan["channels_last"], device, context.precision)
     updates.channels_last = exits.enter_context(layout)
 
-    def scorer() -> Scorer:
-        def give_up_on_signal() -> None:
-            if stop.waited() > LONGEST_WAIT and ranks.size == 1:
-                raise signals.ending(stop.number)
+    def give_up_on_signal() -> None:
+        if stop.waited() > LONGEST_WAIT and ranks.size == 1:
+            raise signals.ending(stop.number)
 
-        size = updates.micro_batches.size_at(progress.step)
-        return Scorer(state.modules.values(), feed.reading, context.precision, False, size, give_up_on_signal)
+    def scorer(split: Split) -> Scorer:
+        return Scorer(state.modules.values(), feed.reading, context.precision, False, split, give_up_on_signal)
 
-    validation = Validation(options, valid, scorer, state, ema, best, learning_rates.distinct, logger.stored)
+    pieces = updates.micro_batches.for_validation(plan["valid_micro_batches"])
+    validation = Validation(options, valid, scorer, pieces, state, ema, best, learning_rates.distinct, logger.stored)
     finish = Finish(context, options.patience, progress, folder, console, status, logger, saver, ema, best, stop)
     finish.recall(saved.shared if saved else None, bool(saved and saved.passed_over), feed.epoch)
     data_wait = DataWait(feed)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from treadle.data.base import Source
@@ -11,6 +12,7 @@ from treadle.engine.evaluate import Scorer
 from treadle.engine.options import Options
 from treadle.engine.schedules import Schedule
 from treadle.engine.state import State
+from treadle.engine.update.micro_batches import MicroBatches, Split
 from treadle.metrics.triggers import Alarm
 from treadle.runs.history import Row
 
@@ -20,7 +22,8 @@ class Validation:
         self,
         options: Options,
         sources: dict[str, Source],
-        scorer: Callable[[], Scorer],
+        scorer: Callable[[Split], Scorer],
+        micro_batches: MicroBatches,
         state: State,
         ema: EMA,
         best: Best,
@@ -30,13 +33,17 @@ class Validation:
         """`stored` turns an image or text into what the history holds."""
         self._score, self._patience, self.sources, self._scorer = options.score, options.patience, sources, scorer
         self._state, self._ema, self._best, self._schedules, self._stored = state, ema, best, schedules, stored
-        self.due = Alarm(options.validate)
+        self._micro_batches, self.due = micro_batches, Alarm(options.validate)
 
     def __call__(self, step: Any, regular: bool) -> Row:
         """One that is not `regular` is only for the run's end. One that fails has changed nothing."""
-        scorer = self._scorer()
-        with self._ema.applied():
-            scores = scorer.scores(self._score, self.sources, self._state)
+
+        def attempt() -> tuple[Scorer, Row]:
+            scorer = self._scorer(partial(self._micro_batches.split, step.number))
+            return scorer, scorer.scores(self._score, self.sources, self._state)
+
+        with self._ema.applied():  # a whole pass is repeated, so that its scores depend on the last size alone
+            scorer, scores = self._micro_batches.repeated(step.number, attempt)
         scores |= {name: self._stored(f"valid/{name}", value, step.number) for name, value in scorer.shown.items()}
         scores = {f"valid/{name}": value for name, value in scores.items()}
         followers: list[Any] = [self._best, *self._schedules * regular]

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import torch
 
+from treadle._torch.eager import has_float64
 from treadle.errors import UsageError
 
-_FORM = attrgetter("dtype", "is_cpu")
+_FORM, CPU = attrgetter("dtype", "is_cpu"), torch.device("cpu")
 Then = Callable[[torch.Tensor], Any]
 
 
@@ -77,7 +78,7 @@ class Mean(Aggregate):
         if type(count) is int:
             return total / count if count else None
         count = stacked([count])[0]
-        return total / count.to(total.device) if count.any() else None
+        return total / stacked([count], total.device)[0] if count.any() else None
 
 
 class Min(Aggregate):
@@ -130,7 +131,7 @@ class Each(Aggregate):
         rows = stacked(values)
         if type(weights[0]) is int and weights[0] and len(set(weights)) == 1:
             return Mean(rows.sum() * weights[0], rows.numel() * weights[0])
-        rows, counts = rows.reshape(len(values), -1), stacked(weights).to(rows.device, non_blocking=True)
+        rows, counts = rows.reshape(len(values), -1), stacked(weights, rows.device)
         totals = torch.where(counts == 0, 0, rows.sum(1) * counts)  # a mean over nothing is NaN
         return Mean.of([totals.sum(), rows.shape[1] * counts.sum()])
 
@@ -162,17 +163,28 @@ def join(items: Sequence[Aggregate], name: str) -> Aggregate:
         raise UsageError(f"{name!r}: {error}") from None
 
 
-def stacked(values: Sequence[Any]) -> torch.Tensor:
-    """Numbers, arrays or tensors on a new leading axis, in float64."""
-    kinds = set(map(type, values))
-    if kinds <= {int, float, bool}:
+def stacked(values: Sequence[Any], device: torch.device | None = None) -> torch.Tensor:
+    """Numbers, arrays or tensors on a new leading axis, widened. Unless it is given, the device is theirs."""
+    kinds, away = set(map(type, values)), device is not None and device.type != "cpu"
+    if kinds <= {int, float, bool} and not away:
         return torch.tensor(values, dtype=torch.float64)
-    if kinds != {torch.Tensor} or len(set(map(_FORM, values))) > 1:
+    if kinds != {torch.Tensor} or len(set(map(_FORM, values))) > 1 or device not in (None, values[0].device):
         devices = (value.device for value in values if isinstance(value, torch.Tensor) and not value.is_cpu)
-        device = next(devices, None)
-        values = [torch.as_tensor(value, dtype=torch.float64, device=device) for value in values]
+        device = device or next(devices, CPU)
+        values = [_widened(value, device) for value in values]
     try:
-        return torch.stack(tuple(values)).double()
+        return _widened(torch.stack(tuple(values)), values[0].device)
     except RuntimeError:
         shapes = sorted({tuple(value.shape) for value in values})
         raise UsageError(f"an aggregate keeps its shape, but this one was given the shapes {shapes}") from None
+
+
+def _widened(value: Any, device: torch.device) -> torch.Tensor:
+    """In float64. A device that has none joins only one step's batches, and leaves longer sums to the host."""
+    tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value, dtype=torch.float64, device=CPU)
+    if device.type == "cpu":
+        return tensor.cpu().double()
+    kind = torch.float64 if has_float64(device) else torch.float32 if tensor.is_floating_point() else torch.int64
+    if tensor.is_cpu and not tensor.ndim:  # a copy would wait for the device
+        return torch.full((), tensor.item(), dtype=kind, device=device)
+    return tensor.to(kind).to(device)

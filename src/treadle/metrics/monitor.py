@@ -10,10 +10,11 @@ from torch.linalg import vector_norm
 
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Aggregate, Last
+from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.triggers import Alarm
 from treadle.metrics.values import frozen, join_values
 from treadle.metrics.window import Gather, Window, plain
-from treadle.trees import on_tensors
+from treadle.trees import gathered, on_tensors
 
 GRADIENT_NORM = "gradient_norm"
 _ABSENT = object()
@@ -61,10 +62,10 @@ class _Norm:
         self._plain = all(type(parameter) is torch.nn.Parameter for parameter in parameters)
 
     def __call__(self, step: Any) -> torch.Tensor:
-        if self._plain and self._parameters[0].is_cpu:  # sorting tensors by device would take longer than their norms
+        # Sorting tensors by device would take longer than their norms.
+        if self._plain and all(parameter.is_cpu for parameter in self._parameters):
             return vector_norm(torch.stack([vector_norm(parameter) for parameter in self._parameters]))
-        total = torch.nn.utils.get_total_norm(self._parameters)
-        return total.full_tensor() if hasattr(total, "full_tensor") else total  # of a sharded model
+        return gathered(torch.nn.utils.get_total_norm(self._parameters))
 
 
 class Quantity:
@@ -133,6 +134,7 @@ class Monitor:
     def clear(self) -> None:
         self._steps = 0
         self._window.clear()
+        self._queue = HostQueue()
         self._fed: set[str] = set()
         for quantity in self.quantities:
             quantity.initialize()
@@ -145,26 +147,44 @@ class Monitor:
         self._steps += 1
         if self._steps == 1:
             self._check_names(step)
-        for watch in self.watches:
+        aggregates = []  # only the host can tell whether one is empty, so a scheme gets its value there
+        for index, watch in enumerate(self.watches):
             if (value := self._value(watch, step)) is _ABSENT:
                 self._offered = list(step.values)
                 continue
             self._unseen.discard(watch.name)
-            if value is None:
-                continue
-            count = step.count_of(value)
-            if watch.scheme is not None:
-                value = watch.scheme(value.value if isinstance(value, Aggregate) else value)
-            elif callable(watch.of) and not isinstance(value, Aggregate):
-                value = Last(value)
-            # A rank with no samples in this step must still replace its latest value, or the stale one could win.
-            unweighted = type(value) is Last or (step.samples is None and watch.of in self._norms)
-            self._window.add(watch.name, value, 1 if unweighted else count)
-        for quantity, required in zip(self.quantities, self._required, strict=True):
-            values = [self._whole(watch, step) for watch in required]
-            if all(value is not None for value in values):
-                quantity.aggregate(*map(_on_host, values))
-                self._fed.add(quantity.name)
+            count = 1 if step.samples is None and watch.of in self._norms else step.count_of(value)
+            if watch.scheme is not None and isinstance(value, Aggregate):
+                aggregates.append((index, value, count))
+            else:
+                self._observe(watch, value, count)
+        required = [[self._own_share(watch, step) for watch in watches] for watches in self._required]
+        if aggregates or required:
+            self._queue.put((aggregates, required))
+            ready = self._queue.arrived()
+            self._receive(min(self._gather(ready)) if self._gather and required else ready)
+
+    def _observe(self, watch: Watch, value: Any, count: Any) -> None:
+        if value is None:
+            return
+        if watch.scheme is not None:
+            value = watch.scheme(value)
+        elif callable(watch.of) and not isinstance(value, Aggregate):
+            value = Last(value)
+        # A rank with no samples in this step must still replace its latest value, or the stale one could win.
+        self._window.add(watch.name, value, 1 if type(value) is Last else count)
+
+    def _receive(self, steps: int | None = None) -> None:
+        """Take in what needed the host. From an accelerator it comes a few steps late, and in order."""
+        for aggregates, required in self._queue.take(steps):
+            for index, value, count in aggregates:
+                self._observe(self.watches[index], value.value, count)
+            for quantity, watches, shares in zip(self.quantities, self._required, required, strict=True):
+                values = [self._whole(watch, *share) for watch, share in zip(watches, shares, strict=True)]
+                values = [value.value if isinstance(value, Aggregate) else value for value in values]
+                if all(value is not None for value in values):
+                    quantity.aggregate(*map(_as_array, values))
+                    self._fed.add(quantity.name)
 
     def read(self, gather: Gather | None) -> dict[str, Any]:
         """The window's record. An empty window has none."""
@@ -172,6 +192,7 @@ class Monitor:
             return {}
         if self._unseen:
             raise _missing(min(self._unseen), self._offered)
+        self._receive()
         row = self._window.read(gather)
         for quantity in self.quantities:
             if quantity.name in self._fed:
@@ -183,6 +204,7 @@ class Monitor:
         return {self._full(name): value for name, value in row.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        self._receive()
         quantities = {quantity.name: quantity.state_dict() for quantity in self.quantities}
         seen = [watch.name for watch in self.watches if watch.name not in self._unseen]
         progress = {"steps": self._steps, "seen": seen, "fed": sorted(self._fed)}
@@ -209,14 +231,17 @@ class Monitor:
         """None is no observation, as a gradient's norm is after an fp16 overflow."""
         return self._before[watch.of] if callable(watch.of) else step.values.get(watch.of, _ABSENT)
 
-    def _whole(self, watch: Watch, step: Any) -> Any:
-        """A requirement as one process would have it, with all ranks' samples."""
+    def _own_share(self, watch: Watch, step: Any) -> tuple[Any, Any]:
         if (value := self._value(watch, step)) is _ABSENT:
             raise _missing(watch.name, list(step.values))
+        return value, step.count_of(value)
+
+    def _whole(self, watch: Watch, value: Any, count: Any) -> Any:
+        """A requirement as one process would have it, with all ranks' samples."""
         if self._gather is None or callable(watch.of) or watch.of in self._norms:
             return value
         sent = value.of(on_tensors(torch.Tensor.cpu, value.parts)) if isinstance(value, Aggregate) else value
-        shares = self._gather(on_tensors(torch.Tensor.cpu, (sent, step.count_of(value))))
+        shares = self._gather((sent, count))
         whole = join_values(watch.name, [share for share in shares if share[1] != 0] or [(sent, 1)])
         return whole.of(whole.parts, value.then) if isinstance(value, Aggregate) else whole
 
@@ -246,8 +271,7 @@ def _as_watch(item: Any) -> Watch:
     return item
 
 
-def _on_host(value: Any) -> np.ndarray:
-    value = value.value if isinstance(value, Aggregate) else value
+def _as_array(value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).cpu().numpy()
     return np.array(value)

@@ -100,6 +100,9 @@ def join_values(name: str, found: Sequence[tuple[Any, Any]]) -> Any:
         alike = len({value.shape[1:] for value in values}) == 1
         return torch.cat(values if alike else [value.flatten() for value in values])
     if axes == {0} and type(counts[0]) is int and len(set(counts)) == 1 and counts[0]:
-        return stacked(values).mean()
+        return stacked(values).sum() / len(values)
     joined = join([as_aggregate(name, *pair) for pair in found], name)
-    return joined if isinstance(values[0], Aggregate) else joined.parts[0] / joined.parts[1]
+    if isinstance(values[0], Aggregate):
+        return joined
+    total, count = joined.parts
+    return total / stacked([count], total.device)[0]

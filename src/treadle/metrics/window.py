@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from treadle._torch.eager import has_float64
 from treadle.metrics.aggregates import Aggregate, Mean, Then, join
+from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.values import as_aggregate
 from treadle.trees import on_tensors
 
@@ -20,12 +22,13 @@ class Window:
     """Means on the CPU are summed as they come, in plain floats: small tensors that wait would pin the heap.
 
     Other values wait on their device, and are summed many at a time. When depends on the values alone, never on reads
-    or saves, so the rounding is always the same.
+    or saves, so the rounding is always the same. A device without float64 sends its values to the host.
     """
 
     def __init__(self, fold_after: int = FOLD_AFTER) -> None:
         self._fold_after = fold_after
         self._items: dict[str, list[Aggregate]] = {}
+        self._queue = HostQueue()
         self._thens: dict[str, Then] = {}
         self._remembered: dict[str, Any] = {}  # results for names whose `then` has not been seen since a resume
 
@@ -46,6 +49,17 @@ class Window:
             self._thens[name] = item.then
         if not counts:  # filler, or all masked
             return
+        if all(part.is_cpu or has_float64(part.device) for part in item.parts if isinstance(part, torch.Tensor)):
+            return self._append(name, item)
+        self._items.setdefault(name, [])
+        self._queue.put((name, item))
+        self._receive(self._queue.arrived())
+
+    def _receive(self, count: int | None = None) -> None:
+        for name, item in self._queue.take(count):
+            self._append(name, item)
+
+    def _append(self, name: str, item: Aggregate) -> None:
         if type(item) is Mean and all(map(_is_one_number, item.parts)):
             return self._tally(name, *map(plain, item.parts))
         items = self._items.setdefault(name, [])
@@ -63,6 +77,7 @@ class Window:
 
     def read(self, gather: Gather | None = None) -> dict[str, Any]:
         """The aggregates, as numbers and lists. With `gather`, over all ranks."""
+        self._receive()
         window = self
         if gather is not None:
             window = Window()
@@ -76,7 +91,7 @@ class Window:
         return row
 
     def clear(self) -> None:
-        self._items, self._remembered = {}, {}
+        self._items, self._remembered, self._queue = {}, {}, HostQueue()
 
     def _result(self, name: str) -> Any:
         then = self._thens.get(name)
@@ -91,6 +106,7 @@ class Window:
         return join(items, name).value
 
     def state_dict(self, remember: bool = True) -> dict[str, Any]:
+        self._receive()
         items = {name: [(type(item).__name__, item.parts) for item in items] for name, items in self._items.items()}
         with_then = [name for name in items if remember and (name in self._thens or name in self._remembered)]
         return {"items": items, "results": {name: self._result(name) for name in with_then}}

@@ -58,7 +58,8 @@ def accelerator_of(tensors: Iterable[Any], by_rank: bool) -> str | None:
 def is_spread(module: torch.nn.Module) -> bool:
     """Whether the user has sharded a module, or laid it out over several devices. It is then never moved."""
     parameters = list(module.parameters())
-    return len({parameter.device for parameter in parameters}) > 1 or any(map(is_sharded, parameters))
+    offloaded = any(parameter.is_meta for parameter in parameters)  # Accelerate loads these for each pass
+    return offloaded or len({parameter.device for parameter in parameters}) > 1 or any(map(is_sharded, parameters))
 
 
 def describe_precision(precision: str, parameters: Iterable[Tensor]) -> str:
@@ -124,9 +125,16 @@ def selected(device: torch.device, precision: str = "fp32") -> Iterator[None]:
 
 def scalar(value: Any, device: torch.device) -> Tensor:
     """A number as a float32 tensor. Unlike `torch.tensor`, it does not wait for the device."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device, torch.float32, non_blocking=device.type != "cpu")
+    if isinstance(value, Tensor) and (device.type == "cpu" or not value.is_cpu):
+        return value.detach().to(device, torch.float32)
+    value = value.item() if isinstance(value, Tensor) else value
     return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def is_oom(error: BaseException) -> bool:
+    """Only CUDA's and XPU's allocators raise the error that is meant for it."""
+    words = ("MPS backend out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
 
 
 def memory_in_use(device: torch.device) -> str:

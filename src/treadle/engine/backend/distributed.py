@@ -19,8 +19,8 @@ T = TypeVar("T")
 
 
 class Ranks:
-    failed = False
-    """Whether this process's latest run has ended in an error."""
+    in_step = True
+    """False from a run's start until all ranks have ended it together."""
 
     def __init__(self, device: torch.device) -> None:
         if dist.is_available() and not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -70,7 +70,7 @@ class Ranks:
 
     def post_failure(self, message: str) -> str | None:
         """Tell the other ranks why this one ends. Returns the message of a rank that failed earlier, if one did."""
-        Ranks.failed = True
+        Ranks.in_step = False
         if self.size > 1 and (store := eager.default_store()) is not None:
             with suppress(RuntimeError):  # the store may have gone with its host
                 own = f"rank {self.rank} failed: {message}"
@@ -78,8 +78,13 @@ class Ranks:
                 return None if first == own or first.endswith(message) else first
         return None
 
+    def end_together(self, signal: int) -> int:
+        """Wait for all ranks. Returns a signal that one of them has had, or 0."""
+        signals, Ranks.in_step = self.gather(signal), True
+        return max(signals)
+
     def forget_failure(self) -> None:
-        Ranks.failed = False
+        Ranks.in_step = False
         if self.size > 1 and self.rank == 0 and (store := eager.default_store()) is not None:
             store.delete_key("treadle/failure")
 
@@ -98,7 +103,7 @@ def _connect(device: torch.device) -> None:
 
 def _disconnect() -> None:
     """Not after a failure: with its peers inside a collective, NCCL would wait here until its timeout."""
-    if dist.is_initialized() and not (Ranks.failed or hasattr(sys, "last_value")):
+    if dist.is_initialized() and Ranks.in_step and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
 
 

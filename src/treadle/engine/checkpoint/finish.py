@@ -172,7 +172,7 @@ class Finish:
         if other:
             raise RuntimeError(other) from error
         if error is None or (self.signal and not failure):
-            number = max(self._ranks.gather(self._signals.number))  # this also waits until the status is written
+            number = self._ranks.end_together(self._signals.number)  # this also waits until the status is written
             if number and error is None:
                 raise signals.ending(number)
 

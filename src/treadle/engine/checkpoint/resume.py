@@ -30,6 +30,7 @@ from treadle.runs.weights import is_sharded, load_weights, named_weights
 
 SAME_MACHINE = ["device", "hardware", "torch", "ranks", "compile", "precision"]
 SAME_MACHINE += ["plain", "channels_last", "micro_batch_size"]
+HALVINGS = ["micro_batches", "valid_micro_batches"]
 CPU = torch.device("cpu")
 
 
@@ -51,20 +52,20 @@ def plan_of(context: Context, options: Options, previous: dict[str, Any]) -> dic
         # A run that was stored before pretrained models were looked for inside wrappers keeps its modes.
         "switches_inside": not previous or earlier.get("switches_inside", False),
         "micro_batch_size": options.micro_batch_size,
-        "micro_batches": earlier.get("micro_batches", []) if options.micro_batch_size == "auto" else [],
+        **{key: earlier.get(key, []) if options.micro_batch_size == "auto" else [] for key in HALVINGS},
     }
 
 
 class Saved:
     """A checkpoint that has been read. What is large stays on the host until it is put in its place."""
 
-    def __init__(self, found: dict[str, Any], context: Context, sharded: bool) -> None:
+    def __init__(self, found: dict[str, Any], context: Context, spread: bool) -> None:
         self.place: Path = found["place"]
         self.passed_over: bool = found["passed over"]
         self.is_start = self.place.name == START
         self._contents, self._modules, ranks = found["contents"], found["modules"], context.ranks
         stored = self._contents.pop(STATE)
-        self.shared = decode(stored["shared"], CPU if sharded else context.device)
+        self.shared = decode(stored["shared"], CPU if spread else context.device)
         self.ranks = len(stored["ranks"])
         self.own = decode(stored["ranks"][ranks.rank if self.ranks == ranks.size else 0], context.device)
         # Each half-filled window must count once, so with another number of ranks, rank 0 takes them all.
@@ -149,7 +150,7 @@ def find_checkpoint(
     progress: Progress,
     feed: Feed,
     learning_rates: LearningRates,
-    sharded: bool,
+    spread: bool,
 ) -> Saved | None:
     """The checkpoint to continue from, with the data at its position. A change that is not allowed is refused.
 
@@ -157,7 +158,7 @@ def find_checkpoint(
     """
     if not folder.previous or (found := context.ranks.on_rank0(folder.newest)) is None:
         return None
-    saved = Saved(found, context, sharded)
+    saved = Saved(found, context, spread)
     shared = saved.shared
     learning_rates.recall(shared["rates"])
     if not saved.is_start:

@@ -19,6 +19,7 @@ from treadle.errors import Diverged
 from treadle.runs.checkpoints import EXTRA, FROZEN, RAW, RAW_EXTRA, WEIGHTS, file_name
 from treadle.runs.plain import encode
 from treadle.runs.weights import has_values, is_sharded, marks_of, named_weights
+from treadle.trees import gathered
 
 SHARED, PER_RANK = "shared", "ranks"
 MOST_PINNED = 4 << 30  # pinned memory copies faster, but is locked, and rounded up to a power of two
@@ -121,7 +122,7 @@ class Snapshot:
 
     def _copy(self, path: str, tensor: Tensor, contiguous: bool = False) -> Tensor:
         tensor = tensor.detach()
-        tensor = tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+        tensor = gathered(tensor)
         if self._ranks.rank and not path.startswith("state."):
             return torch.empty(0)  # rank 0 writes what all share
         layout = torch.contiguous_format if contiguous else torch.preserve_format

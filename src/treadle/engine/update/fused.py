@@ -52,14 +52,16 @@ class Fused:
         self._strides: list[Any] = []
         self._moments: list[Tensor] = []
         self._layouts: list[Any] = []
-        self._repeats = self._counts_moved = False
+        self._repeats = self._counts_moved = self._wanted = False
         self.every: list[Tensor] = []
         self.trainable: list[Tensor] = []
         self.groups: list[Group] | None = None
         """What a step of all trainable parameters changes. None if the optimizer must take that step itself."""
         self.all_float32 = False
 
-    def refresh(self) -> None:
+    def refresh(self, stepping: bool = False) -> None:
+        """Unless the engine is `stepping`, an accelerator's step will be the optimizer's own."""
+        self._wanted = stepping or self._device.type == "cpu"  # else Adam's counts would move there and back each time
         seen = self._look()
         # `parameter.data = ...` keeps the tensor, and may bring another layout.
         moved = self.groups and self._strides != [*map(Tensor.stride, self.trainable)]
@@ -96,7 +98,7 @@ class Fused:
                 seen += len(settings), type(settings["lr"])
         if self.known:
             seen += chain.from_iterable(map(dict.values, optimizer.state.values()))
-            seen.append(self._is_hooked())
+            seen += self._is_hooked(), self._wanted
         return seen
 
     def _is_hooked(self) -> bool:
@@ -119,7 +121,7 @@ class Fused:
 
     def _groups_of(self, chosen: Callable[[Tensor], bool]) -> list[Group] | None:
         """None until these parameters have their state, which the optimizer's own first step makes."""
-        if not self.known or self._repeats or self._is_hooked():
+        if not (self.known and self._wanted) or self._repeats or self._is_hooked():
             return None
         groups = []
         for settings in self.optimizer.param_groups:
@@ -166,6 +168,11 @@ class Fused:
                 fused_step(
                     group, [p.grad for p in group.parameters], numbers, one if skip is None else one - skip, skip
                 )
+
+    def takes_found_inf(self) -> bool:
+        """Whether the optimizer's own step skips on a flag. SGD's would then leave new momentum uninitialized."""
+        fused = self.known and all(settings.get("fused") for settings in self.optimizer.param_groups)
+        return fused and (self._adam or all(map(self.optimizer.state.get, self.trainable)))
 
     def restore_counts(self) -> None:
         """Stock Adam keeps them on the CPU, and would wait for each that is on an accelerator."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from treadle._torch import eager
 from treadle.runs.weights import is_sharded
+from treadle.trees import gathered
 
 is_sparse = attrgetter("is_sparse")
 
@@ -36,7 +37,7 @@ def total_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
         dense = dense.float() if dense.dtype is torch.float16 else dense  # its norm would overflow
         groups.setdefault((is_sharded(dense), dense.dtype), []).append(dense)
     norms: list[Any] = [torch.nn.utils.get_total_norm(group) for group in groups.values()]
-    norms = [(norm.full_tensor() if is_sharded(norm) else norm).to(device) for norm in norms]
+    norms = [gathered(norm).to(device) for norm in norms]
     return torch.linalg.vector_norm(torch.stack([norm if norm.itemsize > 2 else norm.float() for norm in norms]))
 
 

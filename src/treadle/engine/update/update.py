@@ -70,7 +70,7 @@ class Update:
     def __call__(self, step: StepRecord, loss: Loss, pieces: list[Piece], stepping: bool, around: Any = None) -> Pass:
         """`around` is a context for the forward and backward passes."""
         fused, compiled, self.finished_gradients = self.fused, self.compiled, []
-        fused.refresh()
+        fused.refresh(stepping)
         whole = stepping and len(pieces) == 1 and not (self.scaler or self._micro_batches.size)
         if compiled and whole and fused.groups and self._context.ranks.size == 1:
             if outcome := compiled.update(step.number, loss, pieces[0][0]):
@@ -133,10 +133,11 @@ class Update:
     def _step(self, step: StepRecord, gradients: list[Tensor], found: Pass, again: Callable[[], Pass]) -> None:
         fused, skip = self.fused, self._checks.skip
         groups = fused.groups_for(gradients)
-        if (groups is None or skip is None) and self._skips():
+        if flagged := self.scaler and skip is not None and (groups is not None or fused.takes_found_inf()):
+            skip = self.overflow.float().maximum(skip)
+        elif self._skips():
             return None
         if groups is not None:
-            skip = skip if skip is None or not self.scaler else skip.maximum(self.overflow.float())
             return fused.step(groups, self._checks.one, skip)
         first = [found]
 
@@ -149,9 +150,11 @@ class Update:
 
         fused.restore_counts()
         self.is_stepping = True
+        vars(self.optimizer).update({"found_inf": skip} if flagged else {})
         try:
             self.optimizer.step(*[closure] * self._needs_closure)
         finally:
+            vars(self.optimizer).pop("found_inf", None)
             self.is_stepping = False
 
     def _offer_norm(self, step: StepRecord, norm: Any, overflow: Tensor | None = None) -> None:
