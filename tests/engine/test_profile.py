@@ -18,7 +18,6 @@ from treadle.data import feed
 from treadle.data.adapters import as_source
 from treadle.data.advice import remedy
 from treadle.engine import data_wait, profile, status
-from treadle.engine.compile import inductor as compiler
 
 
 @pytest.fixture
@@ -130,16 +129,22 @@ def test_a_hand_written_step_on_a_stream(spend, scheduled):
 
 
 @pytest.mark.parametrize(("accumulate", "part"), [(1, "compiled update"), (2, "compiled gradients")])
-def test_a_graph_is_one_part_and_compiling_is_counted_apart(spend, monkeypatch, accumulate, part):
-    def interpret(graph, *_):
-        return spend(5, lambda *inputs: spend(0.004, graph(*inputs)))
+def test_a_graph_is_one_part_and_compiling_is_counted_apart(spend, accumulate, part):
+    @torch.library.custom_op("treadle_tests::slow", mutates_args=())
+    def slow(x: torch.Tensor) -> torch.Tensor:
+        return spend(0.004, x.clone())
 
-    monkeypatch.setattr(compiler, "generate_code", interpret)
-    go = partial(train, data=table(48), compile=True, steps=9, accumulate=accumulate)
-    profiled = go("run", profile=True)
-    # The first call of the graph is part of compiling.
-    assert milliseconds() == {part: 4 * (8 * accumulate - 1) / 8}
-    assert json.loads(Path("run/profile.json").read_text())["compiling"] == pytest.approx(5.004)
+    slow.register_fake(torch.empty_like)
+
+    def slowed(model, batch):
+        return loss(model, (slow(batch[0]), batch[1]))
+
+    go = partial(train, data=table(48), loss=slowed, compile=True, steps=9, accumulate=accumulate)
+    with torch._inductor.config.patch(post_grad_custom_pre_pass=lambda graph: spend(5)):
+        profiled = go("run", profile=True)
+        assert milliseconds() == {part: 4 * accumulate}
+        # The graph's check, which runs it eagerly and compiled, is part of compiling.
+        assert json.loads(Path("run/profile.json").read_text())["compiling"] == pytest.approx(5.008)
     assert_identical(profiled, go("plain"))
 
 

@@ -172,7 +172,7 @@ def test_graphs_are_replayed_and_leave_earlier_values_alone():
     (compiled, losses), (profiled, _) = go("compiled", compile=True), go("profiled", compile=True, profile=True)
     assert_close(losses, go(False, compile=False)[1], rtol=1e-3, atol=1e-4)
     assert_identical(compiled, profiled)
-    assert json.loads(Path("profiled/profile.json").read_text())["seconds"]["compiled update"] > 0
+    assert json.loads(Path("profiled/profile.json").read_text())["seconds"]["compiled gradients"] > 0
     events = json.loads(gzip.decompress(Path("profiled/trace.json.gz").read_bytes()))["traceEvents"]
     assert any("GraphLaunch" in event.get("name", "") for event in events) != SIMULATED
 

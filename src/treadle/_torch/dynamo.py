@@ -1,85 +1,72 @@
-"""Tracing and guards, with the private names of Dynamo that they take."""
+"""Tracing, with the private names of Dynamo that it takes. Importing this fails on a torch that lacks one."""
 
-import inspect
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch._dynamo import config, maybe_mark_dynamic, reset_code, run
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import GraphModule, Node
+
+SETTINGS = {
+    "trace_autograd_ops": True,  # `torch.autograd.grad` is part of the graph
+    "skip_nnmodule_hook_guards": False,  # a hook that is added later is noticed
+    "use_numpy_random_stream": True,  # NumPy's draws never become torch's
+    "recompile_limit": 64,
+    "allow_rnn": False,
+}
+for _name in SETTINGS:
+    getattr(config, _name)
+FASTER = {"record_runtime_overhead": False, "use_lamba_guard_for_object_aliasing": False}
+SETTINGS |= {name: value for name, value in FASTER.items() if hasattr(config, name)}
 
 
-def missing(device: torch.device) -> str | None:
-    if device.type == "cuda":
-        from torch.utils._triton import has_triton
+class Function:
+    """A function and its graphs, each behind its guards."""
 
-        return None if has_triton() else "Triton is not installed"
-    from torch._inductor import cpp_builder
+    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
+        # Torch keeps the graphs on the code object, so this is a copy.
+        self._function, self._backend = FunctionType(function.__code__.replace(), function.__globals__), backend
+        self.run = run(self._function)
+        """Calls the graph whose guards hold. If there is none, it calls the function itself, and traces nothing."""
 
-    try:
-        cpp_builder.get_cpp_compiler()
-    except RuntimeError:
-        return "no C++ compiler was found"
-    return None
-
-
-class Traced(BaseException):
-    """A new graph raises it in place of running, which ends the call that has made it."""
-
-
-class Graphs:
-    """A function's compiled forms, each behind its guards."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        # Torch keeps them on the code object, so this is a copy.
-        self._code, self._globals = function.__code__.replace(), function.__globals__
-        self._forms: list[tuple[Any, Callable[..., Any]]] = []
-
-    def find(self, arguments: dict[str, Any]) -> Callable[..., Any] | None:
-        for guards, form in self._forms:
-            if guards.cache_entry is not None and guards.root.check(arguments):  # else torch has withdrawn it
-                return form
-        return None
-
-    def add(self, arguments: dict[str, Any], backend: Callable[..., Any], unrolls: bool) -> None:
-        """`torch.autograd.grad` is traced, a hook added later is noticed, and NumPy's draws never become torch's."""
-        import torch._dynamo.config
-        from torch._inductor import config
-
-        with torch._dynamo.config.patch(
-            trace_autograd_ops=True,
-            skip_nnmodule_hook_guards=False,
-            use_numpy_random_stream=True,
-            recompile_limit=64,
-            record_runtime_overhead=False,
-            use_lamba_guard_for_object_aliasing=False,
-            allow_rnn=unrolls,
-        ):
-            function = FunctionType(self._code, self._globals)
-            # Dynamo would leave that flag as the run has torch's own.
-            with config.patch(deterministic=config.deterministic), suppress(Traced):
-                torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(**arguments)
-        entries = [entry for entry in _debug_get_cache_entry_list(self._code) if entry.code]
-        self._forms = [(entry.guard_manager, FunctionType(entry.code, self._globals)) for entry in entries]
-        for name in {name for entry in entries for name in entry.code.co_names if name.startswith("__compiled_fn")}:
-            self._globals[name] = inspect.unwrap(self._globals[name])  # it would turn off tracing, which is not on
+    def trace(self, *arguments: Any, unrolls: bool) -> None:
+        """As `run`, but a graph is made if none serves. `unrolls` lets it hold recurrent layers."""
+        with config.patch(SETTINGS | {"allow_rnn": unrolls}):
+            torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=False)(*arguments)
 
     def clear(self) -> None:
-        if self._forms:
-            self._forms = []
-            torch._dynamo.reset_code(self._code)
+        reset_code(self._function.__code__)
 
 
 def blank_like(tensor: Tensor, shape: list[int], varying: list[int]) -> Tensor:
     """A graph that is traced with it serves other sizes too, along the axes in `varying`."""
     blank = tensor.new_empty(shape, requires_grad=tensor.requires_grad)
-    torch._dynamo.maybe_mark_dynamic(blank, varying)
+    maybe_mark_dynamic(blank, varying)
     return blank
 
 
-def keep_address(tensor: Tensor) -> None:
-    """A CUDA graph may change a tensor in place only if it is known to stay where it is."""
-    torch._dynamo.mark_static_address(tensor, guard=False)
+def nodes_in(graph: GraphModule) -> Iterator[Node]:
+    """Those of its subgraphs too. An activation checkpoint is one."""
+    return (node for part in graph.modules() if isinstance(part, GraphModule) for node in part.graph.nodes)
+
+
+def fake_value(node: Node) -> Any:
+    """What the node gave while it was traced. An input always has one, so that a torch without them is an error."""
+    return node.meta["example_value"] if node.op == "placeholder" else node.meta.get("example_value")
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return node.target is tag_activation_checkpoint and node.kwargs.get("use_reentrant") is not False
+
+
+def is_custom_operator(node: Node) -> bool:
+    return isinstance(node.target, OpOverload | OpOverloadPacket) and not str(node.target).startswith("aten.")
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """Dynamo and Inductor each wrap what is raised inside them."""
+    return cause_of(inner) if (inner := getattr(error, "inner_exception", None)) else error

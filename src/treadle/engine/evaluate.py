@@ -21,6 +21,7 @@ from treadle.data.rng import fork_rng, others_drew, reseed, reseed_torch
 from treadle.display.images import Image
 from treadle.engine.backend import device as devices
 from treadle.engine.backend.distributed import Ranks
+from treadle.engine.backend.memory import retried_without_pools
 from treadle.engine.backend.settings import warm_heap
 from treadle.engine.channels_last import channels_last
 from treadle.engine.concat import concat
@@ -93,7 +94,7 @@ class Scorer:
                 try:
                     self._samples = count
                     with casting:
-                        output = call(piece)
+                        output = retried_without_pools(call, piece)
                 except RuntimeError as error:
                     if "does not require grad" in str(error):
                         error.add_note("Scoring runs under no_grad. For derivatives, put @torch.enable_grad() on it.")
@@ -106,7 +107,7 @@ class Scorer:
             if self._compile and not index:
                 from treadle.engine.compile.inference import compiled
 
-                call = compiled(function, batch, reading.device, self._precision, counted, call)
+                call = compiled(function, batch, device, self._precision in devices.HALF_TYPES, counted, call)
         source.end_epoch()
 
     def _counted(self, function: Any, batch: Any) -> tuple[Values, dict[str, Any]]:

@@ -114,6 +114,8 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         wants_norm=any(monitor.needs_gradient_norm for monitor in hooks.monitors),
         may_end_early=options.patience is not None or stalls,
         halvings=plan["micro_batches"],
+        fallbacks=plan["fallbacks"],
+        earlier_fallbacks=folder.previous.get("plan", {}).get("fallbacks", []),
         paused=status.paused,
     )
     exits.callback(updates.close)

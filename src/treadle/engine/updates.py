@@ -20,7 +20,7 @@ from treadle.engine.update.checks import Checks
 from treadle.engine.update.gradients import gradients_of
 from treadle.engine.update.manual import ManualStep
 from treadle.engine.update.micro_batches import MicroBatches
-from treadle.engine.update.plan import TOO_SHORT, Plan, shape_of
+from treadle.engine.update.plan import TOO_SHORT, Fallback, Plan, cannot_resume, shape_of
 from treadle.engine.update.update import Update
 from treadle.errors import UsageError
 
@@ -37,9 +37,14 @@ class Updates:
         wants_norm: bool,
         may_end_early: bool,
         halvings: list[list[int]],
+        fallbacks: list[dict[str, Any]],
+        earlier_fallbacks: list[dict[str, Any]],
         paused: Callable[[], Any],
     ) -> None:
-        """`halvings` are those of micro-batches in earlier processes. What runs inside `paused` is no training time."""
+        """`halvings` and `fallbacks` are lists in run.json. What runs inside `paused` is no training time."""
+        self._fallbacks, self._earlier_fallbacks = fallbacks, earlier_fallbacks
+        self._new_fallbacks: list[dict[str, Any]] = []
+        self._shares_fallbacks = False
         self._context, self._options, self._state, self._progress = context, options, state, progress
         self._record, self._wants_norm, self._may_end_early, self._paused = record, wants_norm, may_end_early, paused
         self._checks = Checks(context.device, context.plain)
@@ -97,7 +102,7 @@ class Updates:
         self._used.add(update.name)
         update.backward.expect_new_loss(alone=len(self._each) == 1, sharded=self._state.is_sharded)
         if update.plan.made and update.name not in self._announced:
-            self._announce(update)
+            self._follow_plan(update, stored=True)
         found = (update if update.plan.made else partial(self._plan, update))(step, loss, pieces, stepping)
         self._ready[key] = self._context.timer.timed("optimizer", update)
         return found
@@ -110,7 +115,7 @@ class Updates:
         if not plan.why:
             from treadle.engine.compile import policy
 
-            counter = policy.counter_for(wanted, None if left is None else left * len(pieces))
+            counter, plan.why = policy.counter_for(wanted, None if left is None else left * len(pieces))
         plan.shape = shape_of(self.micro_batches.split(step.number, pieces)[0][0])
         found = update(step, loss, pieces, stepping, counter)
         if not gradients_of(update.fused.trainable) and not (update.scaler and update.overflow):
@@ -120,10 +125,10 @@ class Updates:
             context.say(f"Note: at step {step.number} the loss {unreached}")  # its turn may come later
         plan.why = plan.why or context.ranks.on_rank0(lambda: update.backward.eager_only)
         if not plan.why:
-            decide = partial(policy.decide, wanted, counter, context.device, step.number, left, self._may_end_early)
+            decide = partial(policy.decide, counter, context, step.number, left, self._may_end_early)
             plan.compile_from, plan.why = context.ranks.on_rank0(decide)
         plan.made = True
-        self._announce(update)
+        self._follow_plan(update, stored=False)
         return found
 
     def _eager_only(self) -> str:
@@ -135,13 +140,35 @@ class Updates:
             return "a model that is sharded or spread over devices is not compiled"
         return "" if self._context.device.type in devices.TESTED else "only the CPU and CUDA are compiled for"
 
+    def _follow_plan(self, update: Update, stored: bool) -> None:
+        context, ranks = self._context, self._context.ranks
+        self._shares_fallbacks |= ranks.size > 1 and any(ranks.gather(update.plan.compile_from))
+        if update.plan.compile_from:
+            from treadle.engine.compile import policy
+
+            if why := policy.unavailable(context.device, required=False):
+                if stored:
+                    raise cannot_resume(why)
+                update.plan.compile_from, update.plan.why = None, why  # on this rank alone
+            else:
+                from treadle.engine.compile.update import CompiledUpdate
+
+                own = [
+                    each for each in self._fallbacks if (each["optimizer"], each["rank"]) == (update.name, ranks.rank)
+                ]
+                update.compiled = CompiledUpdate(
+                    update,
+                    context,
+                    self._options.deterministic,
+                    compiling=self._compiling,
+                    snapshot=self._state.snapshot,
+                    due=Fallback(*map(own[0].get, Fallback._fields)) if own else None,  # type: ignore[arg-type]
+                    fell_back=partial(self._fell_back, update),
+                )
+        self._announce(update)
+
     def _announce(self, update: Update) -> None:
         context, device = self._context, self._context.device
-        if update.plan.compile_from and not update.compiled:
-            from treadle.engine.compile.update import CompiledUpdate
-
-            compiling = partial(self._compiling, update)
-            update.compiled = CompiledUpdate(update, context, self._options.deterministic, compiling)
         facts = [f"{context.ranks.size} ranks"] * (context.ranks.size > 1)
         facts += [f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else devices.name_of(device)]
         name = f" for {update.name}" * (len(self._each) > 1)
@@ -154,11 +181,21 @@ class Updates:
         self.write_plans()
 
     @contextmanager
-    def _compiling(self, update: Update) -> Iterator[None]:
+    def _compiling(self) -> Iterator[None]:
         with self._paused(), self._context.timer.span("compiling"):
             yield
-        if not update.plan.compile_from:
-            self._announce(update)
+
+    def _fell_back(self, update: Update, fallback: Fallback) -> None:
+        self._new_fallbacks.append({"optimizer": update.name, "rank": self._context.ranks.rank, **fallback._asdict()})
+        self._announce(update)
+
+    def _record_fallbacks(self) -> None:
+        """Only when the step has ended: if the eager pass fails too, the fault was not the graph's."""
+        ranks, new = self._context.ranks, self._new_fallbacks
+        if ranks.all_reduce_max(len(new))[0]:
+            self._fallbacks += [each for own in ranks.gather(new) for each in own if each not in self._fallbacks]
+            self._new_fallbacks = []
+            self.write_plans()
 
     def write_plans(self) -> None:
         shown = ("channels_last", "compile_from", "why")
@@ -174,6 +211,8 @@ class Updates:
                 skipped = update.overflow if skipped is None else skipped | update.overflow
                 update.overflow = None
         self._checks.end_step()
+        if self._new_fallbacks or self._shares_fallbacks:
+            self._record_fallbacks()
         return skipped
 
     def has_stepped(self, step: int) -> bool:
@@ -200,6 +239,7 @@ class Updates:
 
     def load_state_dict(self, state: dict[str, Any], resume: Resume) -> None:
         self._used = state["used"]
+        self._fallbacks += self._earlier_fallbacks if resume.same_machine else []
         for update in self._each.values():
             if update.scaler and update.name in state["scalers"]:
                 update.scaler.load_state_dict(state["scalers"][update.name])

@@ -53,6 +53,7 @@ def plan_of(context: Context, options: Options, previous: dict[str, Any]) -> dic
         "switches_inside": not previous or earlier.get("switches_inside", False),
         "micro_batch_size": options.micro_batch_size,
         **{key: earlier.get(key, []) if options.micro_batch_size == "auto" else [] for key in HALVINGS},
+        "fallbacks": [],
     }
 
 

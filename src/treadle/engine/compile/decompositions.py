@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._inductor.inductor_prims import force_stride_order
+
+from treadle._torch.inductor_cpu import force_stride_order
 
 aten = torch.ops.aten
 LANES = 16

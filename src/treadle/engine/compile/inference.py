@@ -1,57 +1,65 @@
-"""The function of `evaluate` or `predict` as a compiled graph, which is kept for as long as its model lives."""
+"""The function of `evaluate` or `predict` as compiled graphs, which serve later calls with that function too."""
 
-import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
 
 import torch
-from torch import nn
 
-from treadle.engine.backend.device import HALF_TYPES
-from treadle.engine.compile.graph import Graph, Work
-from treadle.engine.compile.policy import decide
+from treadle.engine.compile import policy
 from treadle.engine.counts import Counts
-from treadle.engine.update.plan import Plan, shape_of
+from treadle.engine.update.plan import shape_of
 from treadle.metrics.values import as_values
 
-NEVER_WIDENS = sys.maxsize  # as the step: else what one call's batches were like would change the next call's rounding
-_KEPT: WeakKeyDictionary[nn.Module, dict[Any, Graph]] = WeakKeyDictionary()
+MOST_GRAPHS = 4  # that one call may make
 
 
-def _outputs(loss: Callable[[Any], Any], batch: Any, work: Work, numbers: Any) -> Any:
-    if not work.joined:
-        return loss(batch), [], None
+def _outputs(function: Callable[[Any], Any], batch: Any, counted: bool) -> Any:
+    if not torch.compiler.is_compiling():
+        return None
+    if not counted:
+        return (function(batch),)
     counts = Counts()
     with counts:  # traced, `as` would give None
-        values = as_values(loss(batch))
-    return (values, counts.denominators(values)), [], None
+        values = as_values(function(batch))
+    return ((values, counts.denominators(values)),)
 
 
-@contextmanager
-def _reporting(plan: Plan) -> Iterator[None]:
-    yield
-    if not plan.compile_from:
-        warnings.warn(f"compile=True, but the function runs eagerly: {plan.why}", stacklevel=1)
+@cache
+def _graphs_of(code: Any, device: torch.device) -> Any:
+    from treadle.engine.compile.graph import Graphs
+
+    return Graphs(_outputs, device, False, lambda digest: None)
 
 
-def compiled(
-    function: Any, first: Any, device: torch.device, precision: str, counted: bool, eagerly: Any
-) -> Callable[[Any], Any]:
-    """`function` is a partial that holds the model. The graph serves batches of the first one's shape."""
-    model, shape = function.args[-1], shape_of(first)
-    kept, key = _KEPT.setdefault(model, {}), (getattr(function.func, "__code__", None), str(shape), device, precision)
-    if key not in kept:
-        plan = Plan(shape=shape, compile_from=decide(True, None, device, 0, None, False)[0])
-        kept[key] = Graph(plan, device, False, partial(_reporting, plan), _outputs)
-        finalize(model, kept[key].close)
-    capture, work = kept[key], Work(device.type, HALF_TYPES.get(precision), list(model.parameters()), counted)
+def compiled(function: Any, first: Any, device: torch.device, half: bool, counted: bool, eagerly: Any) -> Any:
+    """`function` is a partial that holds the model. Batches of another shape than the first one's run eagerly."""
+    shape, misses, why = shape_of(first), 0, policy.unavailable(device, required=True)
+    if why:
+        warnings.warn(f"compile=True, but the function runs eagerly: {why}", stacklevel=1)
+        return eagerly
+    from treadle.engine.compile.graph import reason_for
+    from treadle.engine.compile.kernel import Call
+    from treadle.engine.compile.verify import Mismatch
+
+    graphs = _graphs_of(getattr(function.func, "__code__", None), device)
 
     def call(batch: Any) -> Any:
-        outcome = capture(NEVER_WIDENS, function, batch, work, [(0,)])
-        return outcome[0] if outcome else eagerly(batch)
+        nonlocal misses, why
+        try:
+            if not why and shape_of(batch) == shape:
+                if not (outcome := graphs(*(arguments := (function, batch, counted)))):
+                    if (misses := misses + 1) > MOST_GRAPHS:
+                        raise Mismatch("it reads a Python value that keeps changing")
+                    graphs.trace(arguments, known := Call(batch, half, list(function.args[-1].parameters())))
+                    outcome = graphs.rehearse(arguments, known, []) and graphs(*arguments)
+                if outcome:
+                    return outcome[0]
+        except Exception as error:
+            why = reason_for(error)
+            graphs.clear()
+            warnings.warn(f"compile=True, but the function runs eagerly: {why}", stacklevel=1)
+        return eagerly(batch)
 
     return call

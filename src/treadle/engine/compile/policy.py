@@ -1,16 +1,14 @@
 """Whether and when to compile an update. The rule reads no clock and no cache, so it always decides alike."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from treadle._torch import dynamo
+from treadle.engine.context import Context
 from treadle.engine.update.plan import TOO_SHORT
 from treadle.errors import UsageError
-from treadle.trees import tensors_in
 
 FEWEST_STEPS = 200  # no shorter run repays a compile, so it is not even counted
 LEAST_GAIN = 0.15
@@ -27,60 +25,34 @@ class Costs:
     compile_per_operator: float
 
 
-COSTS = {"cpu": Costs(2e-6, 1e-11, 4e-11, 12, 0.06), "cuda": Costs(1e-5, 5e-15, 6e-13, 12, 0.04)}
+COSTS = {"cpu": Costs(2e-6, 1e-11, 4e-11, 12, 0.06), "cuda": Costs(1e-5, 4e-14, 6e-13, 12, 0.04)}
+TENSOR_CORES = {"tf32": 4, "bf16": 8, "fp16": 8}  # how many times as fast as fp32 a GPU multiplies
 
 
-class OpCounter(dynamo.TorchDispatchMode):
-    """Counts the work of whatever runs inside it."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        from torch.utils.flop_counter import flop_registry
-
-        super().__init__()
-        self._formulas = flop_registry
-
-    def __enter__(self) -> Any:
-        self.operators = self.flops = self.bytes = 0
-        return super().__enter__()
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        self.operators += 1
-        if formula := self._formulas.get(getattr(operator, "overloadpacket", None)):
-            with suppress(Exception):  # an estimate must not end a run, as a formula's failure on nested tensors would
-                self.flops += formula(*args, **(kwargs or {}), out_val=result)
-        elif not getattr(operator, "is_view", False):
-            tensors = tensors_in([args, result])
-            self.bytes += sum(each.nbytes for each in tensors if each.layout == torch.strided and not each.is_nested)
-        return result
-
-
-def counter_for(wanted: bool | str, calls_left: float | None) -> OpCounter | None:
-    return OpCounter() if wanted == "auto" and (calls_left is None or calls_left >= FEWEST_STEPS) else None
+def counter_for(wanted: bool | str, calls_left: float | None) -> tuple[Any, str]:
+    """What counts the first pass for "auto", and the reason if the update is known to run eagerly without that."""
+    if wanted is True:
+        return None, ""
+    if calls_left is not None and calls_left < FEWEST_STEPS:
+        return None, TOO_SHORT
+    try:
+        from treadle.engine.compile.counter import OpCounter
+    except ImportError as error:
+        return None, _torch_lacks(error)
+    return OpCounter(), ""
 
 
 def decide(
-    wanted: bool | str,
-    counter: OpCounter | None,
-    device: torch.device,
-    step: int,
-    steps_left: float | None,
-    may_end_early: bool,
+    counter: Any, context: Context, step: int, steps_left: float | None, may_end_early: bool
 ) -> tuple[int | None, str]:
-    """The first step to run compiled, or None and the reason."""
-    wait = 0
-    if wanted == "auto":
-        if counter is None:
-            return None, TOO_SHORT
+    """The first step to run compiled, or None and the reason. Without a counter, compiling is what was asked for."""
+    device, wait = context.device, 0
+    if counter:
         costs = COSTS[device.type]
-        overhead, moving, multiplying = (
-            counter.operators * costs.operator,
-            counter.bytes * costs.byte,
-            counter.flops * costs.flop,
-        )
+        overhead, moving = counter.operators * costs.operator, counter.bytes * costs.byte
+        multiplying = counter.flops * costs.flop
         if device.type == "cuda":  # the host and the GPU work at the same time
+            multiplying /= 1 if context.precision == "fp32" else TENSOR_CORES[context.precision]
             eager, compiled = max(overhead, moving + multiplying), 0.15 * overhead + moving / 2 + multiplying
         else:
             eager, compiled = overhead + moving + multiplying, 0.3 * overhead + 0.6 * moving + multiplying
@@ -91,8 +63,20 @@ def decide(
         wait = repaid if steps_left is None or may_end_early else 0
         if steps_left is not None and steps_left < wait + repaid:
             return None, TOO_SHORT
-    if missing := dynamo.missing(device):
-        if wanted is True:
-            raise UsageError(f"compile=True, but {missing}")
-        return None, missing
-    return step + 1 + wait, ""
+    why = unavailable(device, required=not counter)
+    return None if why else step + 1 + wait, why
+
+
+def unavailable(device: torch.device, required: bool) -> str:
+    """Why nothing can be compiled here. If it is `required`, a missing compiler is an error: one can be installed."""
+    try:
+        from treadle._torch import dynamo, inductor  # noqa: F401
+    except (ImportError, AttributeError) as error:
+        return _torch_lacks(error)
+    if (missing := inductor.missing_compiler(device)) and required:
+        raise UsageError(f"compile=True, but {missing}. Install one, or give compile=False")
+    return missing or ""
+
+
+def _torch_lacks(error: Exception) -> str:
+    return f"torch {torch.__version__} lacks a name that Treadle compiles with: {str(error).partition(' (')[0]}"

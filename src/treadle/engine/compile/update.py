@@ -1,4 +1,4 @@
-"""An update's stages as one graph: forward and backward, and where it may also the clip and the optimizer's step."""
+"""An update through graphs, as its plan says. Whatever fails here, the update goes on eagerly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,77 +6,162 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.engine.backend.device import HALF_TYPES
-from treadle.engine.compile.graph import Graph, Outcome, Work
-from treadle.engine.compile.optim import traced_step
+from treadle._torch import dynamo, eager
+from treadle.data.batches import clone_batch
+from treadle.engine.backend.device import HALF_TYPES, is_oom
+from treadle.engine.backend.memory import POOLS, retried_without_pools
+from treadle.engine.compile import shapes
+from treadle.engine.compile.graph import Graphs, reason_for
+from treadle.engine.compile.kernel import Call
+from treadle.engine.compile.stages import Outcome, Work, stages
 from treadle.engine.compile.verify import Mismatch
 from treadle.engine.context import Context
-from treadle.engine.counts import Counts
-from treadle.engine.update.backward import Loss, Pass, forward, mean_of, seed_of
-from treadle.engine.update.gradients import clip_factor, total_norm
+from treadle.engine.update.backward import Loss, Piece
+from treadle.engine.update.plan import Fallback, Plan, cannot_resume
 from treadle.engine.update.update import Update
-from treadle.metrics.aggregates import Aggregate
-from treadle.metrics.torchmetrics import is_metric
-from treadle.metrics.values import Carry
-from treadle.trees import on_tensors
+from treadle.trees import on_tensors, tensors_in
+
+MOST_GRAPHS = 4
+MOST_MISSES = 8
+Numbers = list[tuple[float, ...]]
 
 
 class CompiledUpdate:
-    def __init__(self, update: Update, context: Context, deterministic: bool, compiling: Callable[[], Any]) -> None:
-        self._fused, self._clip = update.fused, update.clip
+    def __init__(
+        self,
+        update: Update,
+        context: Context,
+        deterministic: bool,
+        *,
+        compiling: Callable[[], Any],
+        snapshot: Callable[[], Callable[[], None]],
+        due: Fallback | None,
+        fell_back: Callable[[Fallback], None],
+    ) -> None:
+        """`compiling` gives a context for each compile. `due` is where an earlier process fell back to eager."""
+        self._update, self._plan, self._device = update, update.plan, context.device
+        self._compiling, self._snapshot, self._due, self._fell_back = compiling, snapshot, due, fell_back
+        self._graphs = Graphs(stages, context.device, deterministic, self._admit)
         scale = update.scaler.scale if update.scaler else None
-        self._work = Work(context.device.type, HALF_TYPES.get(context.precision), [], scale=scale)
-        graph = Graph(update.plan, context.device, deterministic, compiling, _stages)
-        self._gradients, self._update = (
-            context.timer.timed(f"compiled {part}", graph) for part in ("gradients", "update")
+        self._work = self._whole = Work(context.device.type, HALF_TYPES.get(context.precision), [], scale=scale)
+        self._run_gradients, self._run_update = (
+            context.timer.timed(f"compiled {part}", self._run) for part in ("gradients", "update")
         )
-        self._whole, self.close = self._work, graph.close
+        # On an accelerator one fused kernel steps all the weights, and compiled code never touches them.
+        self.takes_step = context.device.type == "cpu"
+        self._tables: dict[bool, tuple[Numbers, Tensor]] = {}
+        self._stored = set(self._plan.graphs)  # those that an earlier process has trained with
+        self._traced: list[str] = []
+        self._step = self._calls = 0  # the latest step, and how many of its calls have run compiled
+        self._has_lent = self._has_run = False
+        self.close = self._graphs.clear
 
     def gradients(self, step: int, loss: Loss, batch: Any, joined: bool, weights: tuple[float, float]) -> Any:
-        work = self._work._replace(parameters=self._fused.trainable, joined=joined)
-        return (outcome := self._gradients(step, loss, batch, work, [weights])) and outcome[:2]
+        parameters = self._update.fused.trainable
+        accumulating = [parameter for parameter in parameters if parameter.grad is not None] if POOLS else []
+        for parameter in accumulating if self._has_lent else ():  # a CUDA graph writes the next batch's there
+            parameter.grad = retried_without_pools(Tensor.clone, parameter.grad)
+        self._has_lent = not accumulating
+        work = self._work._replace(parameters=parameters, joined=joined)
+        return (outcome := self._run_gradients(step, loss, batch, work, [weights])) and outcome[:2]
 
     def update(self, step: int, loss: Loss, batch: Any) -> Outcome | None:
-        fused = self._fused
+        fused = self._update.fused
         if self._whole.groups is not fused.groups:
-            self._whole = self._work._replace(parameters=fused.trainable, groups=fused.groups, clip=self._clip)
-        return self._update(step, loss, batch, self._whole, fused.numbers())
+            self._whole = self._work._replace(parameters=fused.trainable, groups=fused.groups, clip=self._update.clip)
+        for parameter in fused.every:
+            parameter.grad = None
+        return self._run_update(step, loss, batch, self._whole, fused.numbers())  # type: ignore[no-any-return]
+
+    def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
+        """A batch that runs eagerly cannot use a CUDA graph's pool, and may need its memory."""
+        if not POOLS or all(samples != 0 and shapes.covers(self._plan, batch) for batch, samples in pieces):
+            return passes(pieces)
+        undo = self._snapshot()
+        return retried_without_pools(lambda given: passes([(clone_batch(b), n) for b, n in given]), pieces, undo)
+
+    def _run(self, step: int, loss: Loss, batch: Any, work: Work, numbers: Numbers) -> Outcome | None:
+        plan, due = self._plan, self._due
+        if plan.compile_from is None or step < plan.compile_from:
+            return None
+        if step != self._step:
+            self._step, self._calls = step, 0
+        if due and (step, self._calls) >= (due.step, due.calls):
+            return self._fall_back(due.why)
+        if why := self._update.backward.eager_only:
+            return self._fall_back(why)
+        if eager.has_gradient_hooks(work.parameters):
+            return None
+        if not shapes.covers(plan, batch):
+            if not shapes.widen(plan, step, batch):
+                return None
+            self._graphs.clear()
+            self._stored, self._traced = set(), []
+        try:
+            batch = on_tensors(Tensor.contiguous, batch) if plan.varying else batch
+            arguments = (loss, batch, work, self._table(numbers, work))
+            if outcome := self._graphs(*arguments):
+                plan.misses = 0
+            else:
+                outcome = self._missed(*arguments)
+            self._calls += outcome is not None
+            return outcome  # type: ignore[no-any-return]
+        except Exception as error:  # if the loss is at fault, the eager call raises it with a plain traceback
+            why, cause = reason_for(error), dynamo.cause_of(error)
+            # A stored graph must be had again. Any other error may be the loss's own.
+            not_generated = cause is not error and self._stored.intersection(self._traced[-1:])
+            if not_generated or (self._stored and not self._has_run and is_oom(cause)):
+                raise cannot_resume(why) from error
+        return self._fall_back(why)
+
+    def _missed(self, loss: Loss, batch: Any, work: Work, numbers: Tensor) -> Any:
+        plan, arguments = self._plan, (loss, batch, work, numbers)
+        # A graph's code and limits follow the sizes that it was traced with, so every process traces the same ones.
+        example = _example(batch, plan) if plan.varying else batch
+        call = Call(example, work.half is not None, work.parameters, self._update.optimizer if work.groups else None)
+        with self._compiling():
+            self._graphs.trace((loss, example, work, numbers), call)
+            if not self._graphs.rehearse(arguments, call._replace(batch=batch), plan.graphs):
+                return None
+        outcome = self._graphs(*arguments)
+        self._has_run = True
+        return outcome
+
+    def _admit(self, digest: str) -> None:
+        plan = self._plan
+        # A new process always misses once, which says nothing of the loss unless it was missing step after step.
+        plan.misses += bool(self._traced) or not plan.graphs or plan.misses > 1
+        self._traced.append(digest)
+        if plan.misses > MOST_MISSES:
+            raise Mismatch("the loss reads or changes a Python value that differs at each step")
+        if len({*plan.graphs, *self._traced}) > MOST_GRAPHS:
+            raise Mismatch("the loss reads a Python value that keeps changing; keep that value in a tensor")
+
+    def _fall_back(self, why: str) -> Any:
+        self._graphs.clear()
+        self._plan.compile_from, self._plan.why = None, why
+        self._fell_back(Fallback(self._step, self._calls, why))
+
+    def _table(self, numbers: Numbers, work: Work) -> Tensor:
+        """As Python numbers, each new learning rate would be a new graph."""
+        old, table = self._tables.get(not work.groups, ((), None))
+        if table is None or len(old) != len(numbers):
+            wide = self._device.type == "cpu" or any(each.dtype is torch.float64 for each in work.parameters)
+            dtype = torch.float64 if wide else torch.float32
+            table = torch.zeros(len(numbers), len(numbers[0]), dtype=dtype, device=self._device)
+        elif numbers == old:
+            return table
+        numbers = [(*map(float, row),) for row in numbers]  # one that is a tensor may be changed in place
+        self._tables[not work.groups] = numbers, table
+        if table.is_cpu:
+            table.numpy()[:] = numbers
+        else:
+            table.copy_(torch.tensor(numbers, dtype=table.dtype), non_blocking=True)
+        return table
 
 
-def _stages(loss: Loss, batch: Any, work: Work, numbers: Tensor) -> Outcome:
-    """`numbers` holds each group's settings. Without groups, it holds the weights that `seed_of` takes."""
-    found = forward(loss, batch, work.device, work.half, work.joined, Counts())
-    scaled = found.objective
-    if not work.groups:
-        seed = seed_of(found, work.joined, numbers[0].float())
-        scaled = scaled * (seed if work.scale is None else seed * work.scale)
-    raw = torch.autograd.grad(scaled, work.parameters, allow_unused=True)
-    with torch.no_grad():
-        values = {name: _copied(value) for name, value in found.values.items()}
-        found = Pass(
-            values, found.denominators, _copied(mean_of(found)), found.is_total, _copied(found.count), found.doubt
-        )
-        gradients = [
-            g if g is None else torch.empty_like(p).copy_(g) for p, g in zip(work.parameters, raw, strict=True)
-        ]
-        if work.groups is None:
-            return found, gradients, None
-        norm = total_norm([gradient for gradient in gradients if gradient is not None], scaled.device)
-        if work.clip is not None:
-            gradients = [g if g is None else g * clip_factor(norm, work.clip) for g in gradients]
-        good, first = (norm + found.objective).isfinite(), 0
-        for index, group in enumerate(work.groups):
-            traced_step(group, gradients[first : first + len(group.parameters)], numbers[index], good)
-            first += len(group.parameters)
-        return found, gradients, norm
-
-
-def _copied(value: Any) -> Any:
-    """As `frozen` does, in a way that can be traced."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    if isinstance(value, Aggregate):
-        return value.of([_copied(part) for part in value.parts], value.then)
-    if is_metric(value):
-        raise Mismatch("a torchmetrics metric keeps its state outside the graph")
-    return Carry(on_tensors(_copied, value.value)) if isinstance(value, Carry) else value
+def _example(batch: Any, plan: Plan) -> Any:
+    """A blank batch of the plan's shape. What is one tensor under two names, as labels often are, stays one."""
+    layouts = zip(tensors_in(batch), plan.shape, plan.varying, strict=True)
+    blanks = {tensor: dynamo.blank_like(tensor, shape, axes) for tensor, shape, axes in layouts}
+    return on_tensors(blanks.__getitem__, batch)

@@ -1,10 +1,11 @@
 """How one optimizer's update runs. It is stored, so that a resumed run rounds alike."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from treadle.errors import UsageError
 from treadle.trees import tensors_in
 
 TOO_SHORT = "too short to repay compiling"
@@ -34,6 +35,21 @@ class Plan:
     def __str__(self) -> str:
         path = f"compiled from step {self.compile_from}" if self.compile_from else f"eager ({self.why})"
         return "channels_last, " * self.channels_last + path
+
+
+class Fallback(NamedTuple):
+    """Where a compiled update has turned eager. run.json holds it, since a checkpoint may be older."""
+
+    step: int
+    calls: int
+    """How many batches of that step had run compiled."""
+    why: str
+
+
+def cannot_resume(why: str) -> UsageError:
+    return UsageError(
+        f"this run was compiled, but now {why}. To go on eagerly, which changes its last bits, give compile=False"
+    )
 
 
 def shape_of(batch: Any) -> list[list[int]]:

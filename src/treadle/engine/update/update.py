@@ -27,12 +27,18 @@ from treadle.metrics.monitor import GRADIENT_NORM
 class Compiled(Protocol):
     """Each method gives None, and has changed nothing, if this batch must run eagerly."""
 
+    takes_step: bool
+    """Whether `update` may be called."""
+
     def gradients(
         self, step: int, loss: Loss, batch: Any, joined: bool, weights: tuple[float, float]
     ) -> tuple[Pass, list[Any]] | None: ...
 
     def update(self, step: int, loss: Loss, batch: Any) -> tuple[Pass, list[Any], Tensor] | None:
         """With the clip and the optimizer's step. Gives the gradients' norm too."""
+
+    def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
+        """Make the passes, and again if they lacked only the memory that graphs hold."""
 
     def close(self) -> None: ...
 
@@ -72,7 +78,7 @@ class Update:
         fused, compiled, self.finished_gradients = self.fused, self.compiled, []
         fused.refresh(stepping)
         whole = stepping and len(pieces) == 1 and not (self.scaler or self._micro_batches.size)
-        if compiled and whole and fused.groups and self._context.ranks.size == 1:
+        if compiled and whole and compiled.takes_step and fused.groups and self._context.ranks.size == 1:
             if outcome := compiled.update(step.number, loss, pieces[0][0]):
                 found, gradients, norm = outcome
                 for parameter, gradient in zip(fused.trainable, gradients, strict=True):
@@ -101,8 +107,8 @@ class Update:
                 parameter.grad = None
             return pieces, *self.backward(graph, loss, pieces, parameters, overlaps)
 
-        micro = self._micro_batches
-        pieces, passes, all_reduce = micro.run(step.number, attempt, pieces) if micro.size else attempt(pieces)
+        micro, guarded = self._micro_batches, partial(compiled.attempt, attempt) if compiled else attempt
+        pieces, passes, all_reduce = micro.run(step.number, guarded, pieces) if micro.size else guarded(pieces)
         return self.backward.finish(passes, pieces, parameters, all_reduce)
 
     def check_and_clip(

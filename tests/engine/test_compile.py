@@ -1,42 +1,102 @@
 """The compiled update: when it is used, and that it is never trusted blindly."""
 
 import gc
+import os
 import random
+import signal
+import subprocess
+import sys
+import time
 import warnings
 import weakref
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from harness import assert_identical, interrupted, loss, net, table, train
+from harness import Crash, assert_identical, exit_code, forked, interrupted, loss, net, signal_at, table, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor import compiler_bisector
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import treadle
 from treadle.engine.compile import decompositions as loops
-from treadle.engine.compile import inductor as compiler
 
 
 def plan_of(result):
     return result[2].plan["updates"]["optimizer"]
 
 
+SGD = partial(torch.optim.SGD, lr=0.1)
+CALLS = torch.zeros(())
+
+
+def counted(function):
+    """Each compiled call of it adds to `CALLS`, unless it is undone."""
+
+    def counting(model, batch):
+        if torch.compiler.is_compiling():
+            CALLS.add_(1)
+        return function(model, batch)
+
+    return counting
+
+
 @pytest.fixture
-def graphs(monkeypatch):
-    """Graphs are traced and guarded as ever, but run without generating code. Lists each call of one."""
-    calls = []
+def counts():
+    """Gives the counted calls so far, and the graphs that have been made."""
+    before = counters["stats"]["unique_graphs"]
+    CALLS.zero_()
+    return lambda: (int(CALLS), counters["stats"]["unique_graphs"] - before)
 
-    def interpret(graph, *_):
-        return lambda *inputs: calls.append(graph) or graph(*inputs)
 
-    monkeypatch.setattr(compiler, "generate_code", interpret)
-    return calls
+@pytest.fixture
+def graphs(counts, monkeypatch):
+    """As `counts`. By torch's switch for finding its own faults, graphs run as traced, which saves seconds each."""
+    keeps_backend = torch._inductor.config.patch({"test_configs.bisect_keep_custom_backend_for_inductor": True})
+    with keeps_backend, monkeypatch.context() as patch:
+        for name, value in {"BACKEND": "inductor", "SUBSYSTEM": "pre_grad_graph", "MAX": "-1"}.items():
+            patch.setenv(f"TORCH_BISECT_{name}", value)
+        patch.setattr(compiler_bisector.CompilerBisector, "bisection_enabled", True)
+        compiler_bisector.get_env_val.cache_clear()
+        yield counts
+    compiler_bisector.get_env_val.cache_clear()
+
+
+def miscompiled(name, factor):
+    """An identity in eager mode, with a decomposition that is not."""
+    torch.library.define(f"treadle_tests::{name}", "(Tensor x) -> Tensor")
+    kernel = torch.library.impl(f"treadle_tests::{name}", "CompositeImplicitAutograd")
+    kernel(lambda x: x * (1 if type(x) is torch.Tensor else factor))
+    return getattr(torch.ops.treadle_tests, name)
+
+
+doubled, nudged = miscompiled("doubled", 2), miscompiled("nudged", 1.001)
+FAILURES = []
+
+
+@torch.library.custom_op("treadle_tests::fragile", mutates_args=())
+def fragile(x: torch.Tensor) -> torch.Tensor:
+    """At each call it takes the first of `FAILURES`, and raises that unless it is None."""
+    if FAILURES and (error := FAILURES.pop(0)):
+        raise error
+    return x.clone()
+
+
+fragile.register_fake(torch.empty_like)
+fragile.register_autograd(lambda context, gradient: gradient)
+
+
+def fragile_if_compiled(model, batch):
+    value = loss(model, batch)["loss"]
+    return fragile(value) if torch.compiler.is_compiling() else value
 
 
 def test_a_compiled_run_with_dropout_and_batchnorm_resumes_bit_for_bit():
@@ -65,44 +125,60 @@ def test_a_compiled_run_with_dropout_and_batchnorm_resumes_bit_for_bit():
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_one_graph_serves_every_rate(graphs, make_optimizer, accumulate):
     keywords = {"make_optimizer": make_optimizer, "accumulate": accumulate, "schedule": treadle.Cosine(2), "steps": 6}
+    keywords["loss"] = counted(loss)
     compiled, eager = (train(False, table(48), model=net(), compile=each, **keywords) for each in (True, False))
     assert_close(compiled[0].state_dict(), eager[0].state_dict())
     assert_close(compiled[0][0].weight.grad, eager[0][0].weight.grad)
-    assert (len(graphs), len(set(graphs))) == (5 * accumulate, 1)
+    assert graphs() == (5 * accumulate, 1)
 
 
-@pytest.mark.parametrize("wrong", ["gradient", "weights"])
-def test_a_wrong_graph_is_caught_and_leaves_no_trace(monkeypatch, wrong):
-    def miscompile(graph, *_):
-        def run(*inputs):
-            outputs = graph(*inputs)
-            victims = outputs if wrong == "gradient" else [each for each in inputs if isinstance(each, nn.Parameter)]
-            next(each for each in victims if each.shape == (8, 4)).data.mul_(1.5 if wrong == "gradient" else 1.0001)
-            return outputs
+def wrong_gradient(model, batch):
+    value = loss(model, batch)["loss"]
+    wrong = doubled(value)
+    return wrong + (value - wrong).detach()
 
-        return run
 
-    monkeypatch.setattr(compiler, "generate_code", miscompile)
-    result = train("run", compile=True)
-    assert_identical(result, train(False, compile=False))
-    assert plan_of(result)["compile_from"] is None
+def wrong_bias_correction(graph):
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.log.default):
+        if node.meta["val"].dtype is torch.float64:
+            node.target = torch.ops.aten.log2.default
+
+
+@pytest.mark.parametrize(
+    ("function", "fault", "why"),
+    [(wrong_gradient, None, "other values or gradients"), (loss, wrong_bias_correction, "other weights")],
+)
+def test_a_wrong_graph_is_caught_and_leaves_no_trace(function, fault, why):
+    def go(run, compile):
+        model = net(noisy=True)
+        model.calls = 0
+
+        def counting(model, batch):
+            model.calls += 1
+            return function(model, batch)
+
+        result = train(run, model=model, loss=counting, compile=compile)
+        assert model.calls == 20
+        return result
+
+    with torch._inductor.config.patch(post_grad_custom_pre_pass=fault):
+        result = go("run", True)
+    assert_identical(result, go(False, False))
+    assert plan_of(result)["compile_from"] is None and why in plan_of(result)["why"]
     assert plan_of(result)["why"] in (result[2].path / "log.txt").read_text()
 
 
-@pytest.mark.parametrize("factor", [1, 2])
-def test_masks_and_missing_values_neither_fail_a_graph_nor_spare_it_the_check(monkeypatch, factor):
+@pytest.mark.parametrize("wrong", [False, True])
+def test_masks_and_missing_values_neither_fail_a_graph_nor_spare_it_the_check(wrong):
     def masked(model, batch):
-        return model(batch.nan_to_num()).index_fill(1, torch.tensor([0]), -torch.inf)
+        out = model(batch.nan_to_num()).index_fill(1, torch.tensor([0]), -torch.inf)
+        return doubled(out) if wrong else out
 
-    def generate(graph, *_):
-        return lambda *inputs: [each * factor for each in graph(*inputs)]
-
-    monkeypatch.setattr(compiler, "generate_code", generate)
     model, x = net(), table(24)[0].index_fill(1, torch.tensor([2]), torch.nan)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         assert_close(treadle.predict(model, masked, x, batch_size=8, compile=True), masked(model, x))
-    assert any("other values" in str(each.message) for each in warned) == (factor != 1)
+    assert any("other values" in str(each.message) for each in warned) == wrong
 
 
 def test_a_rate_that_is_a_tensor_is_followed_in_any_group(graphs):
@@ -114,10 +190,10 @@ def test_a_rate_that_is_a_tensor_is_followed_in_any_group(graphs):
             return torch.optim.SGD([{"params": [first]}, {"params": rest, "lr": rate}], lr=0.1)
 
         keywords = {"make_optimizer": make_optimizer, "hooks": lambda step: rate.mul_(0.5), "compile": compile}
-        return train(False, table(48), model=net(), steps=5, **keywords)[0].state_dict()
+        return train(False, table(48), model=net(), loss=counted(loss), steps=5, **keywords)[0].state_dict()
 
     assert_close(go(True), go(False))
-    assert len(graphs) == 4
+    assert graphs() == (4, 1)
 
 
 @pytest.mark.parametrize("changes", [1, 99])
@@ -150,7 +226,7 @@ def test_a_forward_hook_added_later_is_obeyed(graphs):
         return train(False, table(48), model=model, steps=6, hooks=add, compile=compile)[0].state_dict()
 
     assert_close(go(True), go(False))
-    assert len(set(graphs)) == 2
+    assert graphs()[1] == 2
 
 
 def test_what_cannot_be_traced_runs_eagerly_and_says_why(graphs):
@@ -176,10 +252,12 @@ def test_aggregates_and_carried_state_come_through_a_graph(graphs):
                 "memory": treadle.Carry(out.mean(0)),
             }
 
-        return train(False, table(48), model=net(), loss=remembering, state=state, steps=6, compile=compile)[2].metrics
+        return train(False, table(48), model=net(), loss=counted(remembering), state=state, steps=6, compile=compile)[
+            2
+        ].metrics
 
     assert go(True) == pytest.approx(go(False))
-    assert len(graphs) == 5
+    assert graphs() == (5, 1)
 
 
 def test_a_compiled_step_that_diverges_names_itself_and_spares_the_weights(graphs):
@@ -225,23 +303,21 @@ def pooled(model, batch):
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_one_graph_serves_batches_of_many_lengths(graphs, accumulate):
     lengths = [3, 5, 4, 7, 1, 2, 12, 6]
-    keywords = {"loss": pooled, "epochs": 1, "batch_size": None, "accumulate": accumulate}
+    keywords = {"loss": counted(pooled), "epochs": 1, "batch_size": None, "accumulate": accumulate}
     compiled, eager = (train(False, ragged(lengths), model=net(), compile=each, **keywords) for each in (True, False))
     assert_close(compiled[0].state_dict(), eager[0].state_dict())
     # Not the first step's, nor a length of 1, nor one at which the loss takes another branch.
-    assert (len(graphs), len(set(graphs))) == (len(lengths) - accumulate - 2, 1)
+    assert graphs() == (len(lengths) - accumulate - 2, 1)
 
 
-def test_which_lengths_a_graph_serves_does_not_depend_on_where_the_run_resumed(monkeypatch):
-    def marked(graph, *_):
-        return lambda *inputs: [each * 1.001 for each in graph(*inputs)]
+def test_which_lengths_a_graph_serves_does_not_depend_on_where_the_run_resumed():
+    def marked(model, batch):
+        return nudged(pooled(model, batch))
 
     def go(run, hook=()):
         data = ragged([3, 5, 12, 4, 10, 6])
-        return train(run, data, model=net(), loss=pooled, epochs=1, batch_size=None, log=1, compile=True, hooks=hook)
+        return train(run, data, model=net(), loss=marked, epochs=1, batch_size=None, log=1, compile=True, hooks=hook)
 
-    monkeypatch.setattr(compiler, "generate_code", marked)
-    monkeypatch.setattr("treadle.engine.compile.verify.STEP_TOLERANCE", 0.1)
     straight = go("straight")
     assert plan_of(straight)["compile_from"] == 2
     assert_identical(straight, interrupted(partial(go, "stopped"), [2, 4]))
@@ -252,19 +328,18 @@ def test_a_field_that_the_loss_ignores_or_has_twice_and_pythons_draws_resume_ali
         return pooled(model, batch[:2]) * random.uniform(1, 2) + batch[2].mean()
 
     def go(run, hook=()):
-        graphs.clear()
         data = [(x.contiguous(), y) for x, y in ragged([3] * 4 + [4, 5, 6])]
         data = [(x, y, x, torch.zeros(8, 2 + (index == 3))) for index, (x, y) in enumerate(data)]
-        return train(run, data, model=net(), loss=drawing, epochs=1, batch_size=None, compile=True, hooks=hook)
+        return train(run, data, model=net(), loss=counted(drawing), epochs=1, batch_size=None, compile=True, hooks=hook)
 
     straight = go("straight")
-    assert len(graphs) == 5  # all but the first, and the one with the odd field
+    assert graphs()[0] == 5  # all but the first, and the one with the odd field
     assert_identical(straight, interrupted(partial(go, "stopped"), [2, 5]))
 
 
 def test_a_short_last_batch_is_not_worth_a_graph(graphs):
-    train(False, table(50), model=net(), epochs=2, compile=True)
-    assert (len(graphs), len(set(graphs))) == (14 - 1 - 2, 1)
+    train(False, table(50), model=net(), loss=counted(loss), epochs=2, compile=True)
+    assert graphs() == (14 - 1 - 2, 1)
 
 
 class Medley(nn.Module):
@@ -399,12 +474,13 @@ def test_evaluate_and_predict_keep_their_graphs_and_follow_the_model(graphs):
     def classes(model, batch):
         return (model(batch[0]) * factor[0]).argmax(1)
 
+    functions = [(treadle.evaluate, counted(loss)), (treadle.predict, counted(classes))]
     for _ in range(2):
-        for call, function in ((treadle.evaluate, loss), (treadle.predict, classes)):
+        for call, function in functions:
             assert_close(call(model, function, data, batch_size=8, compile=True), call(model, function, data))
         model[0].weight.data *= 2
         factor[0] = -1.0
-    assert (len(graphs), len(set(graphs))) == (4 * 5, 3)
+    assert graphs() == (4 * 5, 3)
     with pytest.warns(UserWarning, match="runs eagerly"):
         drawn = treadle.predict(model, lambda *_: torch.tensor(np.random.rand(8)), data, batch_size=8, compile=True)
     assert len(drawn.unique()) == 56
@@ -421,7 +497,7 @@ def test_a_long_recurrence_is_not_unrolled(graphs):
     result = train(
         False, torch.ones(8, 65, 1), model=nn.GRU(1, 1, batch_first=True), loss=last_state, steps=2, compile=True
     )
-    assert "GRU" in plan_of(result)["why"] and not graphs
+    assert "GRU" in plan_of(result)["why"] and graphs()[1] == 0
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -446,3 +522,202 @@ def test_convolutions_as_loops_are_torchs_or_left_to_torch(data):
 def test_a_run_that_is_stopped_at_every_step_stays_compiled(graphs):
     result = interrupted(lambda hook: train("run", model=net(), compile=True, steps=13, hooks=hook), range(1, 13))
     assert plan_of(result)["compile_from"] == 2
+
+
+def masked_tokens():
+    """Every other batch has ignored targets, and the fourth and the last two have no others."""
+    x, y = table(64)
+    y[8:12] = y[24:32] = y[40:43] = y[48:] = -100
+    return x, y
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{}, {"accumulate": 2}, {"micro_batch_size": 4, "precision": "fp16"}],
+    ids=str,
+)
+def test_ignored_targets_weigh_in_a_graph_as_they_do_eagerly(counts, keywords):
+    def go(compile):
+        more = {"make_optimizer": SGD, "shuffle": False, "epochs": 2, "log": 4, "compile": compile}
+        return train(False, masked_tokens(), model=net(), loss=counted(loss), **keywords, **more)
+
+    compiled, eager, tolerance = go(True), go(False), 5e-3 if "precision" in keywords else 1e-5
+    assert plan_of(compiled)["compile_from"] == 2, plan_of(compiled)["why"]
+    assert counts()[0] >= 14
+    assert_close(compiled[0].state_dict(), eager[0].state_dict(), rtol=tolerance, atol=tolerance)
+    rows = ([row["train/loss"] for row in each[2].history] for each in (compiled, eager))
+    assert_close(*rows, rtol=tolerance, atol=tolerance)
+
+
+def test_a_graph_follows_the_loss_scale_through_overflows(graphs):
+    def go(compile):
+        keywords = {"make_optimizer": partial(torch.optim.SGD, lr=1e-4), "precision": "fp16", "steps": 12, "log": 12}
+        steep = counted(lambda *given: loss(*given)["loss"] * 3000)
+        return train(False, table(48), model=net(), loss=steep, compile=compile, **keywords)
+
+    compiled, eager = go(True), go(False)
+    assert graphs() == (11, 1)
+    assert 1 < compiled[2].metrics["train/skipped"] == eager[2].metrics["train/skipped"] < 10
+    assert_close(compiled[0].state_dict(), eager[0].state_dict(), rtol=0, atol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.bfloat16, "sparse"], ids=str)
+def test_unusual_parameters_train_as_they_do_eagerly(dtype):
+    def squared(model, batch):
+        return ((model(batch[1]) if dtype == "sparse" else model.weight[batch[1]]) - 1).abs().square().mean()
+
+    def go(compile):
+        torch.manual_seed(0)
+        model = nn.Embedding(3, 4, sparse=True) if dtype == "sparse" else nn.Embedding(3, 4)
+        model.weight.data = torch.randn(3, 4, dtype=torch.float32 if dtype == "sparse" else dtype)
+        return train(False, model=model, loss=squared, make_optimizer=SGD, clip=0.1, steps=5, compile=compile)
+
+    compiled = go(True)
+    assert dtype == torch.complex64 or plan_of(compiled)["compile_from"] == (None if dtype == "sparse" else 2)
+    assert compiled[0].weight.grad.is_sparse == (dtype == "sparse")
+    assert_close(compiled[0].state_dict(), go(False)[0].state_dict())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_that_is_turned_on_later(graphs, reentrant):
+    def go(compile):
+        model = net()
+        model.saves = False
+
+        def saving(model, batch):
+            hidden = model[0](batch[0])
+            out = checkpoint(model[2], hidden, use_reentrant=reentrant) if model.saves else model[2](hidden)
+            return F.cross_entropy(out, batch[1])
+
+        keywords = {"hooks": lambda step: setattr(model, "saves", step.number >= 3), "steps": 6, "compile": compile}
+        return train(False, table(48), model=model, loss=saving, make_optimizer=SGD, **keywords)
+
+    compiled = go(True)
+    assert plan_of(compiled)["why"] == "reentrant checkpointing is not compiled" * reentrant
+    assert_close(compiled[0].state_dict(), go(False)[0].state_dict())
+
+
+def test_a_frozen_copy_that_the_loss_moves_is_moved_once_a_step():
+    def go(compile):
+        model = nn.ModuleList([net(), net(seed=1).requires_grad_(False)])
+
+        def distilling(model, batch):
+            for student, teacher in zip(model[0].parameters(), model[1].parameters(), strict=True):
+                teacher.data.mul_(0.5).add_(student.detach(), alpha=0.5)
+            return (model[0](batch[0]) - model[1](batch[0])).square().mean()
+
+        return train(False, table(48), model=model, loss=distilling, make_optimizer=SGD, steps=4, compile=compile)
+
+    compiled = go(True)
+    assert plan_of(compiled)["compile_from"] == 2, plan_of(compiled)["why"]
+    assert_close(compiled[0].state_dict(), go(False)[0].state_dict())
+
+
+@pytest.fixture
+def failures():
+    yield FAILURES
+    FAILURES.clear()
+
+
+@pytest.mark.parametrize(("calls", "accumulate"), [(0, 1), (1, 1), (4, 1), (5, 2)])
+def test_a_graph_that_fails_at_any_call_leaves_an_eager_run_that_resumes_alike(failures, calls, accumulate):
+    """Its first calls are the eager reference and the rehearsal."""
+
+    def go(run, hook=(), **keywords):
+        keywords = {"accumulate": accumulate, "steps": 6, "save": 6, "hooks": hook, "compile": True} | keywords
+        return train(run, table(48), loss=fragile_if_compiled, make_optimizer=SGD, **keywords)
+
+    failures += [None] * calls + [torch.OutOfMemoryError()]
+    straight = go("straight")
+    assert plan_of(straight)["why"] == "the compiled graph ran out of memory"
+    assert_close(straight[0].state_dict(), go(False, compile=False)[0].state_dict())
+    failures += [None] * calls + [torch.OutOfMemoryError()]
+    resumed = interrupted(partial(go, "stopped"), [-4])
+    assert plan_of(resumed) == plan_of(straight)
+    assert_identical(straight, resumed)
+
+
+def test_pythons_draws_in_a_call_that_fails_are_drawn_again(graphs, failures):
+    def drawing(model, batch):
+        return random.uniform(1, 2) * fragile_if_compiled(model, batch)
+
+    go = partial(train, False, table(48), loss=drawing, make_optimizer=SGD, steps=5)
+    failures += [None] * 3 + [torch.OutOfMemoryError()]
+    assert_close(go(model=net(), compile=True)[0].state_dict(), go(model=net(), compile=False)[0].state_dict())
+    assert not failures
+
+
+def test_an_error_that_eager_meets_too_does_not_change_the_plan(graphs, failures):
+    def go(run):
+        return train(run, table(48), loss=lambda *both: fragile(loss(*both)["loss"]), steps=6, save=2, compile=True)
+
+    failures += [None] * 6 + [Crash(), Crash()]
+    with pytest.raises(Crash):
+        go("run")
+    assert plan_of(go("run"))["compile_from"] == 2
+
+
+def test_a_resume_that_cannot_compile_says_so_and_changes_nothing(graphs, failures):
+    def go(run, hook=(), compile=True):
+        return train(run, loss=fragile_if_compiled, steps=6, hooks=hook, compile=compile)
+
+    for run in ("run", "eager"):
+        with pytest.raises(SystemExit):
+            go(run, signal_at(3))
+    without_compiler = torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")})
+    with without_compiler:
+        with pytest.raises(treadle.UsageError, match=r"no C\+\+ compiler.*compile=False"):
+            go("run")
+        assert go("eager", compile=False)[2].step == 6
+    failures.append(torch.OutOfMemoryError())
+    with pytest.raises(treadle.UsageError, match=r"out of memory.*compile=False"):
+        go("run")
+    assert_identical(go("run"), go("straight"))
+
+
+def test_a_second_stop_signal_ends_a_long_compile():
+    def work():
+        def slow(graph):
+            Path("compiling").touch()
+            time.sleep(100)
+
+        with torch._inductor.config.patch(post_grad_custom_pre_pass=slow):
+            train("run", compile=True)
+
+    process, deadline = forked(work), time.monotonic() + 60
+    while not Path("compiling").exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for _ in range(2):
+        assert process.is_alive()
+        os.kill(process.pid, signal.SIGTERM)
+        time.sleep(0.2)
+    assert exit_code(process, 20) in (128 + signal.SIGTERM, -signal.SIGTERM)
+
+
+WITHOUT_A_NAME = """
+import sys, torch, treadle
+from harness import train
+
+def loaded():
+    return [name for name in sys.modules if name.startswith(("treadle.engine.compile", "torch._inductor.compile_fx"))]
+
+train(False, plain=True)
+train(False, compile=False)
+assert not loaded(), loaded()
+train(False, steps=300, hooks=lambda step: step.stop())
+assert not {"treadle._torch.dynamo", "torch._inductor.compile_fx"} & sys.modules.keys()
+
+del torch._dynamo.reset_code
+for keywords in ({"compile": True}, {"steps": 10**7}):
+    run = train(False, hooks=lambda step: step.number == 3 and step.stop(), **keywords)[2]
+    print(run.step, run.plan["updates"]["optimizer"]["why"])
+"""
+
+
+def test_the_compiler_is_imported_only_to_compile_and_a_torch_without_a_name_trains_eagerly():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", WITHOUT_A_NAME], env=environment, capture_output=True, text=True)
+    lines = done.stdout.splitlines()
+    assert len(lines) == 2, done.stderr
+    assert all(line.startswith(f"3 torch {torch.__version__} lacks") and "reset_code" in line for line in lines)

@@ -1,0 +1,135 @@
+"""Generated code as a CUDA graph. A replay gives the bits that the code gives, so it may come and go unrecorded."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from treadle._torch import eager
+from treadle._torch.inductor import foreach_copy_, users_of
+from treadle.engine.backend.memory import POOLS
+
+MOST_CAPTURES = 8
+LARGEST_POOL = 1 / 8  # of the free memory, as nothing else can use it; so large a step seldom waits for the host
+
+
+class Capture(NamedTuple):
+    graph: Any
+    inputs: list[Tensor]
+    addresses: list[int]
+    """Of the inputs that are read where they lie."""
+    outputs: list[Tensor]
+    lent: list[torch.UntypedStorage]
+    users: list[int]
+    """Of each of those, while no gradient is lent."""
+
+
+class Replay:
+    """Gradients are lent from the graph's own memory, and all other outputs are copied from it."""
+
+    def __init__(self, code: Callable[..., Any], copied: set[int], written: list[int], gradients: set[int]) -> None:
+        """By index: the inputs that are new at each call, those that the code changes, and the outputs to lend."""
+        self._code, self._copied, self._written, self._gradients = code, copied, written, gradients
+        self._capture: Capture | None = None
+        self._captures_left = MOST_CAPTURES
+
+    def warm_up(self, inputs: Sequence[Tensor]) -> None:
+        """Libraries get ready for each stream at their first call on it, which cannot be captured."""
+        with _on_side_stream():
+            self._code(*inputs)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """None if the code must run by itself. Nothing has changed then, nor after an error."""
+        if not self._capture or self._addresses(inputs) != self._capture.addresses:
+            self._capture_anew(inputs)
+        capture = self._capture
+        if not capture or [*map(users_of, capture.lent)] != capture.users:  # someone keeps the last gradients
+            return None
+        outputs, lent = capture.outputs, self._gradients
+        copies = {index: torch.empty_like(each) for index, each in enumerate(outputs) if index not in lent}
+        with torch.no_grad():
+            if self._copied:
+                foreach_copy_(*([tensors[index] for index in self._copied] for tensors in (capture.inputs, inputs)))
+            capture.graph.replay()
+            foreach_copy_([*copies.values()], [outputs[index] for index in copies])
+        eager.increment_version([inputs[index] for index in self._written])
+        return [each.detach() if index in lent else copies[index] for index, each in enumerate(outputs)]
+
+    def _addresses(self, inputs: Sequence[Tensor]) -> list[int]:
+        return [0 if index in self._copied else each.data_ptr() for index, each in enumerate(inputs)]
+
+    def _capture_anew(self, inputs: Sequence[Tensor]) -> None:
+        if not (left := self._captures_left):
+            return
+        for index, address in enumerate(self._addresses(inputs) if self._capture else ()):
+            if self._capture and address != self._capture.addresses[index] and type(inputs[index]) is not nn.Parameter:
+                self._copied.add(index)  # such as a tensor that the model assigns at each step
+        self.release()
+        if left > 1 and self._copied.isdisjoint(self._written):
+            with suppress(Exception):
+                self._capture = self._captured(inputs)
+        if self._capture:
+            self._captures_left = left - 1
+            POOLS.add(self)
+
+    def _captured(self, given: Sequence[Tensor]) -> Capture | None:
+        inputs = [
+            each.new_empty_strided(each.shape, each.stride()).copy_(each.detach()) if index in self._copied else each
+            for index, each in enumerate(given)
+        ]
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        free, reserved, graph = _free_memory(), torch.cuda.memory_reserved(), torch.cuda.CUDAGraph()
+        with _on_side_stream(), _capturing(graph):
+            outputs = list(self._code(*inputs))
+        own = {each.untyped_storage() for each in inputs}
+        if any(each.requires_grad or each.untyped_storage() in own for each in outputs):  # a copy would not do
+            return None
+        if torch.cuda.memory_reserved() - reserved > LARGEST_POOL * free:
+            return None
+        lent = [outputs[index].untyped_storage() for index in self._gradients]
+        held = [each.detach() for each in inputs]  # so that no other tensor can come to lie at their addresses
+        return Capture(graph, held, self._addresses(inputs), outputs, lent, [*map(users_of, lent)])
+
+    def release(self) -> None:
+        self._capture, self._captures_left = None, 0
+        POOLS.discard(self)
+
+
+def _free_memory() -> float:
+    (free, total), share = torch.cuda.mem_get_info(), torch.cuda.get_per_process_memory_fraction()
+    return min(free, share * total - torch.cuda.memory_reserved())
+
+
+@cache
+def _side_stream(device: int) -> Any:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _on_side_stream() -> Iterator[None]:
+    main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+    side.wait_stream(main)
+    try:
+        with torch.cuda.stream(side):
+            yield
+    finally:
+        main.wait_stream(side)
+
+
+@contextmanager
+def _capturing(graph: Any) -> Iterator[None]:
+    """A wait for the device would spoil the capture, and leave torch in the middle of it. So it raises beforehand."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype, or that a failed graph is empty
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            graph.capture_end()
