@@ -25,7 +25,7 @@ import treadle
 from treadle.engine.checkpoint.save import Saver
 from treadle.runs import checkpoints
 
-OPERATIONS = [(os, name) for name in ("fsync", "rename", "mkdir", "link", "chmod", "unlink", "rmdir")]
+OPERATIONS = [(os, name) for name in ("fsync", "replace", "mkdir", "link", "chmod", "unlink", "rmdir")]
 OPERATIONS += [(torch, "save"), (safetensors.torch, "save_file"), (Path, "write_text")]
 
 
@@ -98,11 +98,11 @@ def test_each_file_operation_of_a_save_may_fail(how):
 
 
 def test_a_checkpoint_is_durable_before_it_is_named_and_before_an_old_one_goes(monkeypatch):
-    events, fsync, rename = [], os.fsync, os.rename
+    events, fsync, rename = [], os.fsync, os.replace
     monkeypatch.setattr(
         os, "fsync", lambda file: events.append(Path(f"/proc/self/fd/{file}").resolve().name) or fsync(file)
     )
-    monkeypatch.setattr(os, "rename", lambda old, new: events.append(f"to {Path(new).name}") or rename(old, new))
+    monkeypatch.setattr(os, "replace", lambda old, new: events.append(f"to {Path(new).name}") or rename(old, new))
     train("run", steps=8, save=4, keep=1)
     last = events[events.index("to step-000000004") :]
     last = last[last.index("history.jsonl") :]

@@ -120,6 +120,12 @@ def test_from_pretrained_gives_the_averaged_model_from_one_copy(build, auto, lab
     assert_same_weights(run.load(seeded(build)).state_dict(), model)
 
 
+def test_a_tie_that_the_config_denies_is_stored_under_both_keys():
+    model = seeded(gpt2)
+    model.config.tie_word_embeddings = False
+    assert_same_outputs(base(tune(model)[2].checkpoint()), model)
+
+
 def test_a_partly_frozen_model_resumes_and_its_frozen_file_is_written_once():
     def start(run, hook=()):
         return tune(seeded(large_and_partly_frozen), run=run, hooks=hook, keep="all", average=0.5)

@@ -3,7 +3,8 @@
     PYTHONPATH=RELEASE/src:tests python -m stored.make
 
 RELEASE is a checkout of the release whose runs later ones must continue. Those stored so far are from commit 6ac12c3,
-apart from the first half of format_1, which is older. Nothing that exists is written again.
+apart from the first half of format_1, which is older, and adapter, which is of format 2.
+Nothing that exists is written again.
 """
 
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from huggingface_hub import constants
 from stored.folders import HERE, RUNS, ending, relocate, unpack
 from stored.programs import PROGRAMS
 
@@ -22,6 +24,7 @@ from stored.programs import PROGRAMS
 def scratch_folder():
     with TemporaryDirectory() as folder, chdir(folder):
         os.environ["TREADLE_DATA"] = f"{folder}/cache"
+        constants.HF_HUB_CACHE = f"{folder}/hub"
         yield
 
 

@@ -270,12 +270,30 @@ def driving(first):
     return recipe(first, f"driving train --data town --angles 0 {sizes} --steps 10 --loss L2 --rate 0.002", 6)
 
 
+def adapter(first):
+    """Format 2. Its base is put in the Hub's cache first, and is uniform for the same reason as the data."""
+    import peft
+    import transformers as hf
+
+    base = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1, n_positions=4))
+    generator = torch.Generator().manual_seed(0)
+    for _, parameter in sorted(base.named_parameters()):
+        parameter.data = torch.rand(parameter.shape, generator=generator) - 0.5
+    base.save_pretrained("hub/models--someone--tiny/snapshots/" + "a" * 40)
+    base = hf.GPT2LMHeadModel.from_pretrained("someone/tiny", revision="a" * 40, local_files_only=True)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM", r=2, fan_in_fan_out=True))
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 0.01)
+    tokens = torch.randint(8, (50, 4), generator=generator)
+    return fit(first, model, optimizer, tokens, lambda model, x: model(x, labels=x).loss, batch_size=8, average=0.5)
+
+
 PROGRAMS = {
     program.__name__: program
     for program in (
         *(format_1, stateful_sampler, stateful_stream, two_optimizers, fp16, compiled, two_ranks),
         *(average_with_batch_norm, channels_last, torch_scheduler, pretrained_in_eval_mode, finished, extended),
         *(classify, cells_search, cells_train, widths, sequence, driving),
+        adapter,
     )
 }
 

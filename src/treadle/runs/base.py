@@ -24,7 +24,7 @@ class Base:
     """Finds tensors in the files that a model was loaded from. Their bits are compared, since a name proves nothing."""
 
     def __init__(self, name_or_path: str) -> None:
-        self._folders = [folder for folder in _folders(name_or_path) if any(folder.rglob("*.safetensors"))]
+        self._folders = [folder for folder in _folders(name_or_path) if _files_in(folder)]
         self._marks: dict[str, Any] = {}
         self._found: dict[str, dict[str, Any]] = {}
 
@@ -66,6 +66,11 @@ def _folders(name_or_path: str) -> list[Path]:
     return sorted(cache.glob("snapshots/*"), key=lambda folder: (folder.name != main, folder.name))
 
 
+def _files_in(folder: Path) -> list[Path]:
+    """A Hub repository may keep its weights in a subfolder. Below a local folder there may be anything."""
+    return sorted(folder.glob("**/*.safetensors" if CACHED.fullmatch(folder.as_posix()) else "*.safetensors"))
+
+
 class _Files:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -85,7 +90,7 @@ class _Files:
         return found
 
     def _all(self) -> Iterator[tuple[Place, Any]]:
-        for path in sorted(self._folder.rglob("*.safetensors")):
+        for path in _files_in(self._folder):
             with safe_open(path, "pt") as file:
                 yield from (((path.relative_to(self._folder).as_posix(), key), file) for key in file.keys())  # noqa: SIM118
 

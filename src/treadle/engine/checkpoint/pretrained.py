@@ -39,7 +39,7 @@ class Pretrained:
         found = base.find(fixed) if base else {}
         self._record = {**base.on_hub, "tensors": found} if base and base.on_hub and found else {}
         if self._is_read and not self._is_adapted:
-            ties = getattr(model, "all_tied_weights_keys", None) or {}  # those that `from_pretrained` makes again
+            ties = _ties(model)
             self._tied = {k: to for k, to in ties.items() if to not in ties and entries.get(k, k) is entries.get(to)}
         elif self._is_read:  # a quantized base differs from its files, but loading makes it so again
             compared = base and base.has_files and not getattr(model, "is_quantized", False)
@@ -55,7 +55,7 @@ class Pretrained:
             files[self._file(BASE)] = self._record
             self._say_once(f"The weights of {describe(self._record)} are recorded, and not copied.")
         elif self._base:
-            self._say_once("Note: the adapter's base is not in the Hugging Face cache, so the run stores a copy.")
+            self._say_once("Note: the adapter's base is stored too: it is sharded, or not in the Hugging Face cache.")
         if self._tied:
             files[self._file(ALIASES)] = {"tied": self._tied}
         try:
@@ -132,6 +132,14 @@ class Pretrained:
 
 def _is_adapted(module: Any) -> bool:
     return bool(getattr(module, "peft_config", None))
+
+
+def _ties(model: Any) -> dict[str, str]:
+    """The keys that `from_pretrained` ties again, by the config as it is now, each with its source."""
+    try:
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    except Exception:  # a model that cannot say has its tied weights stored under each key
+        return {}
 
 
 def _read_from_folder(modules: Mapping[str, Any]) -> str | None:
