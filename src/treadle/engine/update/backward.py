@@ -68,7 +68,8 @@ def seed_of(found: Pass, joined: bool, weights: Any) -> Any:
     """The gradient that a backward pass starts from. The weights are those of one count, and of all the samples."""
     if found.is_total or not joined:
         return weights[0]
-    return weights[1] if found.count is None else weights[0] * found.count
+    count = found.count.to(found.objective.dtype) if isinstance(found.count, Tensor) else found.count
+    return weights[1] if count is None else weights[0] * count
 
 
 def mean_of(found: Pass) -> Tensor:
@@ -133,6 +134,7 @@ class Backward:
                 total, count = total + (mean if found.is_total else mean * own), count + own
         if all_reduce:
             total, count = map(self._local, all_reduce.finish(scalar(total, device), count))
+        count = count.to(passes[0].objective.dtype) if isinstance(count, Tensor) else count  # which may be float64
         factor = self._plan.nominal / (nonzero(count) * scale)  # the passes have divided by the usual count
         if isinstance(factor, Tensor) or factor != 1:
             scale_(gradients_of(parameters), factor)
