@@ -2,8 +2,8 @@
 
     python -m bench.gpu
 
-Both run eagerly, on one batch that is on the GPU already. The plain loop has fused AdamW and, for the ResNet in bf16,
-channels_last, as Treadle has. Its determinism is `torch.use_deterministic_algorithms(True)`.
+Both run eagerly, on one batch that is on the GPU already. Both have fused AdamW and, in bf16, channels_last.
+The plain loop's determinism is `torch.use_deterministic_algorithms(True)`.
 """
 
 import argparse
@@ -81,6 +81,7 @@ def plain_loop(model, loss, steps, precision, deterministic, after_step):
 
 def with_treadle(model, loss, steps, precision, deterministic, after_step):
     keywords = {"steps": steps, "precision": precision, "deterministic": deterministic, "compile": False}
+    keywords["channels_last"] = precision == "bf16"
     keywords |= {"run": False, "quiet": True, "hooks": lambda step: after_step(step.number)}
     treadle.fit(model, loss, optimizer=torch.optim.AdamW(model.parameters()), **keywords)
 

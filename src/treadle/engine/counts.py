@@ -99,7 +99,8 @@ class Counts(TorchFunctionMode):
             uneven = count != target.numel()
         is_mean = call.get("reduction", "mean") == "mean" and call.get("size_average") is not False and not result.ndim
         if is_mean and weight is not None and not target.is_floating_point():
-            count, uneven = _number((weight[target * kept] * kept).float().sum()), True
+            wide = torch.promote_types(weight.dtype, torch.float32)
+            count, uneven = _number((weight[target * kept] * kept).sum(dtype=wide)), True
         self._note(result, Origin(target, count if is_mean else None, uneven, is_mean or result.ndim > 0))
 
     def _follow(self, function: Any, given: list[Tensor], origins: list[Origin], result: Any) -> None:

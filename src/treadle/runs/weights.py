@@ -46,6 +46,7 @@ def load_weights(module: Any, weights: dict[str, Any], origin: str, flexible: Co
     """Nothing is changed unless everything fits.
 
     Training may fill a buffer that was None, or resize it. So those in `flexible`, or else all, take the saved shape.
+    One in `flexible` that the module lacks was registered during training, and is registered again.
     """
     module = uncompiled(module)
     own, resized = module.state_dict(), {}
@@ -55,7 +56,9 @@ def load_weights(module: Any, weights: dict[str, Any], origin: str, flexible: Co
     for key, saved in weights.items():
         if (flexible is None or key in flexible) and isinstance(saved, torch.Tensor) and not is_lazy(saved):
             with suppress(AttributeError):  # it is no buffer
-                buffer = module.get_buffer(key)
+                owner, _, name = key.rpartition(".")
+                is_new = flexible is not None and not hasattr(module.get_submodule(owner), name)
+                buffer = None if is_new else module.get_buffer(key)
                 if buffer is None or (key in own and not is_lazy(buffer) and buffer.shape != saved.shape):
                     beside = next(chain(module.parameters(), module.buffers()), saved) if buffer is None else buffer
                     resized[key] = own[key] = saved.to(beside.device, copy=True)
@@ -72,7 +75,8 @@ def load_weights(module: Any, weights: dict[str, Any], origin: str, flexible: Co
         raise UsageError(f"the weights in {origin} do not fit the module: {'; '.join(faults[:MOST_NAMED])}{more}")
     for key, buffer in resized.items():
         owner, _, name = key.rpartition(".")
-        setattr(module.get_submodule(owner), name, buffer)
+        part = module.get_submodule(owner)
+        setattr(part, name, buffer) if hasattr(part, name) else part.register_buffer(name, buffer)
     own.update({key: sharded_like(value, weights[key]) for key, value in own.items()})  # `own` has the versions
     module.load_state_dict(own)
 
