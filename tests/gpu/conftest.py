@@ -5,6 +5,9 @@ import os
 import pytest
 import torch
 
+# On a GPU, Transformers would download kernels and run them.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def needs_a_gpu():

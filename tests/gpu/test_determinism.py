@@ -149,3 +149,16 @@ def test_a_recurrent_layers_own_dropout_resumes():
         return train(run, model=model, loss=loss, device="cuda", steps=8, valid=table(9), hooks=hook)
 
     assert_identical(go("straight"), interrupted(lambda hook: go("stopped", hook), [3]))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "hint"),
+    [
+        ({}, '"tf32"'),
+        ({"precision": "bf16"}, "channels_last=True"),
+        ({"precision": "bf16", "channels_last": True}, None),
+    ],
+)
+def test_speed_that_is_left_unused_is_mentioned(keywords, hint):
+    log = (train("run", model=pooled(), device="cuda", steps=1, **keywords)[2].path / "log.txt").read_text()
+    assert [each for each in ('"tf32"', "channels_last=True") if each in log] == [hint] * bool(hint)

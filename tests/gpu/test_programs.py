@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 CELLS = "--layers 3 --batch-size 8 --train-size 96 --valid-size 8 --epochs 1"
 RECIPES = {
     "classify": "classify --width 4 --batch-size 16 --steps 6 --valid-size 32",
-    "classify fast": "classify --method fast --width 8 --batch-size 16 --steps 6 --valid-size 32",
+    "classify resnet": "classify --model resnet20 --batch-size 16 --steps 6 --valid-size 32",
     "cells search": f"cells search {CELLS} --channels 8 --nodes 1",
     "cells train": f"cells train {CELLS} --channels 8 --auxiliary 0 --batch-size 16",
     "widths": "widths search --blocks 1 --batch-size 8 --train-size 48 --valid-size 16 --calibration 16 "

@@ -175,7 +175,9 @@ class Updates:
         facts.append(devices.describe_precision(context.precision, self._state.parameters().values()))
         context.say(f"Plan{name}: {', '.join(facts)}, {update.plan}.")
         if not self._announced:
-            for hint in devices.hints(device, context.precision):
+            left = self._options.channels_last == "auto" and not (self.channels_last or context.plain)
+            convolves = any(isinstance(part, torch.nn.Conv2d) for part in self._state.submodules().values())
+            for hint in devices.hints(device, context.precision, left and convolves):
                 context.say(hint)
         self._announced.add(update.name)
         self.write_plans()

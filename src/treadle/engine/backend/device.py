@@ -71,13 +71,15 @@ def describe_precision(precision: str, parameters: Iterable[Tensor]) -> str:
     return f"{types} weights" if precision == "fp32" else f"{precision} on {types} weights"
 
 
-def hints(device: torch.device, precision: str) -> Iterator[str]:
-    """Of speed that the plan leaves unused."""
+def hints(device: torch.device, precision: str, channels_first: bool) -> Iterator[str]:
+    """Of speed that the plan leaves unused. `channels_first` is whether it has left convolutions in that layout."""
     idle = torch.accelerator.current_accelerator() if device.type == "cpu" else None
     if idle and idle.type not in TESTED and torch.accelerator.is_available():
         yield f'The {idle.type.upper()} device is idle. To use it, which is untested, give device="{idle.type}".'
     if precision == "fp32" and offers_tf32(device):
         yield 'In fp32, matrix products leave the tensor cores idle: precision="tf32" or "bf16" uses them.'
+    if channels_first and device.type == "cuda" and precision in HALF_TYPES:
+        yield "Tensor cores run convolutions faster with channels_last=True."
 
 
 def name_of(device: torch.device) -> str:
@@ -127,7 +129,7 @@ def scalar(value: Any, device: torch.device) -> Tensor:
     """A number as a float32 tensor. Unlike `torch.tensor`, it does not wait for the device."""
     if isinstance(value, Tensor) and (device.type == "cpu" or not value.is_cpu):
         return value.detach().to(device, torch.float32)
-    value = value.item() if isinstance(value, Tensor) else value
+    value = value.float().item() if isinstance(value, Tensor) else value
     return torch.full((), value, dtype=torch.float32, device=device)
 
 

@@ -27,6 +27,8 @@ def are_uniform(gradients: Sequence[Tensor]) -> bool:
 def total_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
     if not gradients:
         return torch.zeros((), device=device)
+    if device.type != "cpu" and all(gradient.is_cpu and not is_sharded(gradient) for gradient in gradients):
+        device = gradients[0].device  # an optimizer of the host's need not wait for the run's device
     if torch.compiler.is_compiling():
         return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
     if are_uniform(gradients):

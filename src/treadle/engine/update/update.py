@@ -121,7 +121,7 @@ class Update:
         norm = total_norm(gradients, self._context.device)
         self._checks.finite(step.number, loss, [], None if scaler else norm)
         if scaler:
-            self.overflow = ~norm.isfinite()
+            self.overflow = ~norm.isfinite().to(self._context.device)
         if isinstance(scaler, LossScaler):
             scaler.update(self.overflow)
             if self._checks.immediate:
