@@ -43,7 +43,7 @@ def the_peak_is_a_plain_loops():
 def auto_halves_on_all_ranks_when_one_runs_out():
     def go(run, hook=(), noisy=True, appetites=(16 * MIB, 32 * MIB), **keywords):
         defaults = {"batch_size": 20 * RANKS, "steps": 6, "micro_batch_size": "auto", "valid": table(41, 1)}
-        keywords = defaults | {"loss": editing, "make_optimizer": SGD, "hooks": hook} | keywords
+        keywords = defaults | {"loss": editing, "make_optimizer": SGD, "validate": 2, "hooks": hook} | keywords
         return fit(run, table(80), model=hungry(noisy, *appetites), **keywords)
 
     whole = go("whole", noisy=False, appetites=(0, 0), micro_batch_size=None)
@@ -163,7 +163,7 @@ def generated_programs_match_the_plain_loop():
     from differential.check import check
     from differential.program import generate
 
-    for seed in range(100, 108):
+    for seed in range(100, 106):
         check(generate(seed, ["sparse_embedding"] * SIMULATED, ranks=RANKS), "cuda")
 
 

@@ -125,12 +125,12 @@ def selected(device: torch.device, precision: str = "fp32") -> Iterator[None]:
                 matmul.allow_tf32, matmul.fp32_precision = False, before
 
 
-def scalar(value: Any, device: torch.device) -> Tensor:
-    """A number as a float32 tensor. Unlike `torch.tensor`, it does not wait for the device."""
+def scalar(value: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A number as a tensor. Unlike `torch.tensor`, it does not wait for the device."""
     if isinstance(value, Tensor) and (device.type == "cpu" or not value.is_cpu):
-        return value.detach().to(device, torch.float32)
-    value = value.float().item() if isinstance(value, Tensor) else value
-    return torch.full((), value, dtype=torch.float32, device=device)
+        return value.detach().to(device, dtype)
+    value = value.to(dtype).item() if isinstance(value, Tensor) else value
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def is_oom(error: BaseException) -> bool:

@@ -54,7 +54,8 @@ class AllReduce:
     def finish(self, total: Tensor, count: Any) -> tuple[Tensor, Tensor]:
         """Leave the summed gradients in `.grad`, and return the sums of the loss's total and count."""
         parameters = [parameter for bucket in self._buckets for parameter in bucket]
-        tail = torch.stack([scalar(total, total.device), scalar(count, total.device)])
+        wide = any(parameter.dtype is torch.float64 for parameter in (*parameters, *self._sharded))
+        tail = torch.stack([scalar(n, total.device, torch.float64 if wide else torch.float32) for n in (total, count)])
         # The two numbers ride with the last bucket, unless its type is too coarse for a count.
         if not parameters or (parameters[-1].dtype, parameters[-1].device) != (tail.dtype, tail.device):
             self._buckets.append([])

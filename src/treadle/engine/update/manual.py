@@ -90,8 +90,7 @@ class ManualStep:
         scale_(gradients_of(every), samples)
         total = scalar(0 if loss is None else loss, self._context.device) * samples
         total, count = AllReduce(self._fused.trainable, self._context.ranks).finish(total, samples)
-        wide = any(parameter.dtype is torch.float64 for parameter in every)
-        scale_(gradients_of(every), 1 / (count.double() if wide else count))
+        scale_(gradients_of(every), 1 / count)
         return total / count
 
     def end_step(self, step: StepRecord) -> None:
