@@ -10,14 +10,13 @@ import time
 import warnings
 import weakref
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from harness import Crash, assert_identical, exit_code, forked, interrupted, loss, net, signal_at, table, train
+from harness import Crash, assert_identical, interrupted, loss, net, signal_at, table, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -490,6 +489,20 @@ def test_evaluate_and_predict_keep_their_graphs_and_follow_the_model(graphs):
     assert alive() is None
 
 
+def test_torchs_own_attention_and_unflatten_are_traced(graphs):
+    def attending(model, batch):
+        return F.cross_entropy(model(batch[0].unflatten(1, (1, 4)))[:, 0], batch[1])
+
+    def go(compile):
+        torch.manual_seed(0)
+        model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+        return train(False, table(48), model=model, loss=attending, make_optimizer=SGD, steps=3, compile=compile)
+
+    compiled = go(True)
+    assert plan_of(compiled)["compile_from"] == 2, plan_of(compiled)["why"]
+    assert_close(compiled[0].state_dict(), go(False)[0].state_dict())
+
+
 def test_a_long_recurrence_is_not_unrolled(graphs):
     def last_state(model, batch):
         return model(batch)[1].sum()
@@ -676,23 +689,28 @@ def test_a_resume_that_cannot_compile_says_so_and_changes_nothing(graphs, failur
     assert_identical(go("run"), go("straight"))
 
 
+def python(program):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+LONG_COMPILE = """
+import time, torch._inductor.config
+from harness import train
+
+torch._inductor.config.post_grad_custom_pre_pass = lambda graph: print("compiling", flush=True) or time.sleep(100)
+train("run", compile=True)
+"""
+
+
 def test_a_second_stop_signal_ends_a_long_compile():
-    def work():
-        def slow(graph):
-            Path("compiling").touch()
-            time.sleep(100)
-
-        with torch._inductor.config.patch(post_grad_custom_pre_pass=slow):
-            train("run", compile=True)
-
-    process, deadline = forked(work), time.monotonic() + 60
-    while not Path("compiling").exists() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    for _ in range(2):
-        assert process.is_alive()
-        os.kill(process.pid, signal.SIGTERM)
-        time.sleep(0.2)
-    assert exit_code(process, 20) in (128 + signal.SIGTERM, -signal.SIGTERM)
+    with python(LONG_COMPILE) as process:
+        assert process.stdout.readline() == "compiling\n"
+        for _ in range(2):
+            assert process.poll() is None
+            process.terminate()
+            time.sleep(0.2)
+        assert process.wait(20) in (128 + signal.SIGTERM, -signal.SIGTERM)
 
 
 WITHOUT_A_NAME = """
@@ -716,8 +734,6 @@ for keywords in ({"compile": True}, {"steps": 10**7}):
 
 
 def test_the_compiler_is_imported_only_to_compile_and_a_torch_without_a_name_trains_eagerly():
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", WITHOUT_A_NAME], env=environment, capture_output=True, text=True)
-    lines = done.stdout.splitlines()
-    assert len(lines) == 2, done.stderr
+    lines = python(WITHOUT_A_NAME).communicate()[0].splitlines()
+    assert len(lines) == 2
     assert all(line.startswith(f"3 torch {torch.__version__} lacks") and "reset_code" in line for line in lines)

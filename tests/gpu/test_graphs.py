@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu.devices import SIMULATED, memory_limit, peak_memory, waits_forbidden
-from harness import assert_identical, interrupted, loss, net, signal_at, table, train
+from gpu.devices import SIMULATED, memory_limit, peak_memory, real_only, waits_forbidden
+from harness import Crash, assert_identical, crash_at, loss, net, table, train
 from torch import nn
 from torch.testing import assert_close
 
@@ -30,10 +30,14 @@ def launches(monkeypatch):
     seen = Counter(before={})
 
     class Counted(torch.cuda.CUDAGraph):
-        def capture_begin(self, **keywords):
+        def capture_begin(self, *pool, **keywords):
             seen["captures"] += 1
             seen["before"].get("capture", bool)()
-            super().capture_begin(**keywords)
+            super().capture_begin(*pool, **keywords)
+
+        def capture_end(self):
+            seen["before"].pop("end", bool)()
+            super().capture_end()
 
         def replay(self):
             seen["replays"] += 1
@@ -63,6 +67,20 @@ def test_replays_give_the_bits_of_the_code_and_may_fail_at_any_time(launches, pr
         assert (compiled_from(other), launches["replays"]) == (2, 4 if failing == "replay" else 0)
 
 
+@real_only
+def test_a_capture_that_cuda_has_spoiled_leaves_the_run_and_the_process_whole(launches):
+    def spoil():
+        torch.cuda.set_sync_debug_mode("default")
+        with pytest.raises(RuntimeError):
+            torch.cuda.current_stream().synchronize()
+
+    launches["before"]["end"] = spoil
+    spoiled = on_gpu(False, steps=5)
+    assert (compiled_from(spoiled), launches["replays"]) == (2, 0)
+    assert_identical(spoiled, on_gpu(False, steps=5))
+    assert launches["replays"] == 5
+
+
 def test_the_check_sees_a_replay(launches, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
     result = on_gpu(False, steps=4)
@@ -73,7 +91,7 @@ def test_the_check_sees_a_replay(launches, monkeypatch):
 def test_a_loss_that_waits_for_the_device_is_compiled_but_not_replayed(launches):
     def solved(model, batch):
         logits = model(batch[0])
-        return F.cross_entropy(logits @ torch.linalg.inv(logits.T @ logits + torch.eye(3, device="cuda")), batch[1])
+        return F.cross_entropy(logits / torch.linalg.eigvalsh((logits.T @ logits).detach())[-1], batch[1])
 
     go = partial(on_gpu, False, table(48), loss=solved, steps=5, make_optimizer=SGD)
     result = go()
@@ -136,7 +154,7 @@ def test_batches_of_many_lengths_are_not_captured(launches):
     assert_close(result[0].state_dict(), go(model=net(), compile=False)[0].state_dict(), rtol=1e-3, atol=1e-4)
 
 
-WIDTH = 256 if SIMULATED else 4096  # on a real GPU, the weights must dwarf cuBLAS's workspaces
+WIDTH = 256 if SIMULATED else 2048  # on a real GPU, the weights must dwarf cuBLAS's workspaces
 
 
 def deep(frozen=False):
@@ -157,12 +175,12 @@ def test_a_compiled_run_and_its_check_take_a_plain_loops_memory(frozen, accumula
             optimizer.step()
 
     def go(hook=()):
-        result = on_gpu("run", table(48), model=deep(frozen), steps=6, accumulate=accumulate, hooks=hook)
+        result = on_gpu("run", table(48), model=deep(frozen), steps=4, save=2, accumulate=accumulate, hooks=hook)
         assert compiled_from(result) == 2
 
     def stopped():
-        with pytest.raises(SystemExit):
-            go(signal_at(3))
+        with pytest.raises(Crash):
+            go(crash_at(3))
 
     most = 1.1 * peak_memory(plain) + (0 if SIMULATED else 100 * MIB)
     assert peak_memory(stopped) <= most
@@ -175,7 +193,7 @@ ROOM = MIB if SIMULATED else 512 * MIB
 def greedy(model, batch):
     """It needs `ROOM` while it lasts, compiled or not."""
     wide = batch[0][:1, :1].expand(ROOM // 4 // 256, 128).contiguous() @ torch.ones(128, 128, device="cuda")
-    return loss(model, batch)["loss"] + wide.mean() * 0
+    return loss(model, batch)["loss"] + wide.square().mean() * 1e-30
 
 
 @pytest.mark.parametrize("other", ["short batch", "validation"])
@@ -216,10 +234,10 @@ def test_a_graph_that_does_not_fit_leaves_an_eager_run():
 
 def test_a_resume_that_lacks_the_memory_says_so_and_changes_nothing():
     def go(run, hook=(), **keywords):
-        return on_gpu(run, loss=greedy_if_compiled, steps=6, hooks=hook, **keywords)
+        return on_gpu(run, loss=greedy_if_compiled, steps=6, save=3, hooks=hook, **keywords)
 
-    with pytest.raises(SystemExit):
-        go("run", signal_at(3))
+    with pytest.raises(Crash):
+        go("run", crash_at(4))
     with memory_limit(ROOM // 2), pytest.raises(treadle.UsageError, match=r"out of memory.*compile=False"):
         go("run")
-    assert_identical(interrupted(partial(go, "run"), []), go("straight"))
+    assert_identical(go("run"), go("straight"))

@@ -55,8 +55,13 @@ def nodes_in(graph: GraphModule) -> Iterator[Node]:
 
 
 def fake_value(node: Node) -> Any:
-    """What the node gave while it was traced. An input always has one, so that a torch without them is an error."""
-    return node.meta["example_value"] if node.op == "placeholder" else node.meta.get("example_value")
+    """What the node gave while it was traced, if that is known."""
+    return node.meta.get("example_value")
+
+
+def fake_inputs(graph: GraphModule) -> list[Any]:
+    """These are always known, so a torch that keeps such values elsewhere fails here."""
+    return [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """Generating code, with the private names of Inductor that it takes. Importing this fails on a torch that lacks one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -44,6 +45,13 @@ def generate_code(
 def settings_kept() -> Any:
     """Dynamo would leave Inductor's flag as the run has torch's own."""
     return config.patch(deterministic=config.deterministic)
+
+
+def abandon_pool(pool: Any) -> None:
+    """After a capture that could not be ended, the allocator would still take it for under way."""
+    with suppress(AttributeError, RuntimeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
 
 
 def users_of(storage: torch.UntypedStorage) -> int:

@@ -14,6 +14,7 @@ from treadle._torch import eager
 from treadle.trees import tensors_in
 
 IGNORE_INDEX = -100
+UNFLATTEN = Tensor.unflatten
 ARGUMENTS = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction")
 
 
@@ -61,6 +62,8 @@ class Counts(TorchFunctionMode):
         self.trusted_library = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is UNFLATTEN and torch.compiler.is_compiling():
+            function = torch.unflatten  # under a mode, Dynamo cannot trace the method
         result = function(*args, **kwargs) if kwargs else function(*args)
         if function is F.cross_entropy or function is F.nll_loss:
             self._begin(result, {**dict(zip(ARGUMENTS, args, strict=False)), **(kwargs or {})})

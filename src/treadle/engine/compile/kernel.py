@@ -108,7 +108,7 @@ class Kernel:
         batch = set(tensors_in(call.batch))
         copied = {index for index, tensor in enumerate(inputs) if tensor in batch}
         replay = Replay(self._code, copied, self._written, {*self._gradients.values()})
-        with suppress(torch.OutOfMemoryError):
+        with suppress(RuntimeError):  # it has waited for the device, or run out of memory
             replay.warm_up(inputs)
             self._replay = replay
 
@@ -168,7 +168,7 @@ def _inputs_that_may_change(graph: GraphModule) -> list[int]:
     written = {each.untyped_storage() for each in values if each.layout == torch.strided and eager.version(each)}
     return [
         index
-        for index, value in enumerate(map(dynamo.fake_value, graph.graph.find_nodes(op="placeholder")))
+        for index, value in enumerate(dynamo.fake_inputs(graph))
         if isinstance(value, Tensor)
         and value.layout == torch.strided
         and not any(type(stride) is int and stride == 0 for stride in value.stride())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle._torch import eager
-from treadle._torch.inductor import foreach_copy_, users_of
+from treadle._torch.inductor import abandon_pool, foreach_copy_, users_of
 from treadle.engine.backend.memory import POOLS
 
 MOST_CAPTURES = 8
@@ -39,7 +39,7 @@ class Replay:
 
     def warm_up(self, inputs: Sequence[Tensor]) -> None:
         """Libraries get ready for each stream at their first call on it, which cannot be captured."""
-        with _on_side_stream():
+        with _on_side_stream(), _waits_refused():
             self._code(*inputs)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
@@ -84,7 +84,7 @@ class Replay:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         free, reserved, graph = _free_memory(), torch.cuda.memory_reserved(), torch.cuda.CUDAGraph()
-        with _on_side_stream(), _capturing(graph):
+        with _on_side_stream(), _waits_refused(), _capturing(graph):
             outputs = list(self._code(*inputs))
         own = {each.untyped_storage() for each in inputs}
         if any(each.requires_grad or each.untyped_storage() in own for each in outputs):  # a copy would not do
@@ -122,14 +122,28 @@ def _on_side_stream() -> Iterator[None]:
 
 
 @contextmanager
-def _capturing(graph: Any) -> Iterator[None]:
-    """A wait for the device would spoil the capture, and leave torch in the middle of it. So it raises beforehand."""
+def _waits_refused() -> Iterator[None]:
+    """A wait for the device would spoil a capture."""
     mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype, or that a failed graph is empty
-        graph.capture_begin(capture_error_mode="thread_local")
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype, or that a graph is empty
         try:
             torch.cuda.set_sync_debug_mode("error")
             yield
         finally:
             torch.cuda.set_sync_debug_mode(mode)
+
+
+@contextmanager
+def _capturing(graph: Any) -> Iterator[None]:
+    graph.capture_begin(pool := torch.cuda.graph_pool_handle(), capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        try:
             graph.capture_end()
+        except RuntimeError:
+            abandon_pool(pool)
+            empty = torch.cuda.CUDAGraph()  # torch's generator refuses to draw until some capture has ended
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
+            raise
