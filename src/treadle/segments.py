@@ -94,7 +94,7 @@ class Segments(Described):
             "examples": len(self.examples),
             "elements": int(self._sizes.sum()),
             "sample": fingerprint(sample),
-            "contents": contents(self.examples if len(self.examples) > 1 else self.examples[0]),
+            "contents": contents(self.examples if len(self.examples) > 1 else self.examples[0], self.hashed),
         }
 
     def _plan(self, reading: Reading, epoch: int) -> tuple[np.ndarray, np.ndarray]:

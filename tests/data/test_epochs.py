@@ -1,10 +1,12 @@
 """Data is told its epoch wherever `set_epoch` sits, and edits of it show at the next batch."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from harness import interrupted
 from reading import trained
 from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
@@ -164,3 +166,98 @@ def test_any_edit_shows_at_the_next_batch(kind):
             array[:] = labels[:] = [step.number] * 4
             tensor.data += 1
     assert seen == [0, 1, 2, 3]
+
+
+def test_a_dataset_that_only_the_code_names_is_told():
+    def make():
+        rows = Rows()
+
+        class Outer:
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, row):
+                return rows[row]
+
+        return Outer()
+
+    assert trained(make, [2], batch_size=4) == [[0] * 4, [1] * 4, [2] * 4]
+
+
+def test_persistent_workers_inside_an_iterable_are_told():
+    class Relay:
+        def __init__(self):
+            self.loaders = {"a": DataLoader(Rows(), 4, **PERSISTENT)}
+
+        def __iter__(self):
+            yield from self.loaders["a"]
+
+    assert trained(Relay) == [[0] * 4, [1] * 4, [2] * 4]
+
+
+def told_by_the_program(kind, wrap, tell, stops=()):
+    def go(hook):
+        part, state = kind(), {"seen": []}
+        options = {"batch_size": 2, "epochs": 3, "run": "run", "device": "cpu", "quiet": True}
+        with treadle.Loop(wrap(part), state=state, hooks=hook, **options) as loop:
+            for step in loop:
+                state["seen"].append(int(step.batch[0]))
+                tell(part, step)
+        return state["seen"]
+
+    return interrupted(go, stops)
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [
+        (Rows, Wrapper),
+        (Rows, lambda rows: DataLoader(rows, 2, **PERSISTENT)),
+        (Items, lambda items: DataLoader(items, 2)),
+        (Sampler, lambda sampler: DataLoader(range(99), 2, sampler=sampler)),
+    ],
+)
+def test_the_programs_own_calls_stand(kind, wrap):
+    def tell(part, step):
+        if step.number == 2:
+            part.set_epoch(epoch=10)
+
+    before = kind.set_epoch
+    assert told_by_the_program(kind, wrap, tell, [2, 3, 5]) == [0, 0, 10, 10, 10, 10]
+    assert kind.set_epoch is before
+
+
+def test_a_call_that_repeats_the_epoch_does_not_freeze_it():
+    assert told_by_the_program(Rows, Wrapper, lambda rows, step: rows.set_epoch(step.epoch - 1)) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_set_epoch_that_takes_more_is_left_to_the_program():
+    class Curriculum(Rows):
+        def set_epoch(self, epoch, total):
+            self.epoch = total - epoch
+
+    def tell(rows, step):
+        if step.ends_epoch:
+            rows.set_epoch(step.epoch, 9)
+
+    found = told_by_the_program(Curriculum, lambda rows: DataLoader(rows, 2, **PERSISTENT), tell, [3])
+    assert found == [-1, -1, 8, 8, 7, 7]
+    assert "Curriculum.set_epoch takes more than an epoch" in Path("run/log.txt").read_text()
+
+
+def test_an_epoch_given_before_the_run_is_kept_but_not_one_that_a_run_left():
+    rows = Rows()
+    rows.set_epoch(7)
+    assert trained(lambda: rows, batch_size=4) == [[7] * 4, [1] * 4, [2] * 4]
+    assert trained(lambda: rows, batch_size=4) == [[0] * 4, [1] * 4, [2] * 4]
+
+
+def test_a_finished_run_goes_on_with_the_programs_last_call():
+    seen = []
+    for epochs in (1, 2):
+        rows = Rows()
+        with treadle.Loop(rows, state={}, batch_size=4, epochs=epochs, run="run", quiet=True) as loop:
+            for step in loop:
+                seen.append(int(step.batch[0]))
+                rows.set_epoch(10)
+    assert seen == [0, 10]

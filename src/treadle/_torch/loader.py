@@ -50,11 +50,11 @@ def end_workers(iterator: Any) -> None:
             worker.join()
 
 
-def end_kept_workers(loader: Any) -> None:
-    """End those of the iterator that the loader keeps, so that its next epoch starts new ones."""
+def forget_kept_workers(loader: Any) -> Any:
+    """Take away the iterator that the loader keeps, so that its next epoch starts new workers."""
     if (iterator := getattr(loader, "_iterator", None)) is not None:
-        end_workers(iterator)
         loader._iterator = None
+    return iterator
 
 
 def set_worker_dataset(dataset: Any) -> None:

@@ -112,7 +112,7 @@ class Arrays(Described):
         return sample_of(on_tensors(lambda tensor: None if tensor.requires_grad else tensor, self.take(rows)))
 
     def facts(self) -> dict[str, Any]:
-        facts = {"length": self.length, "sample": self.sample(), "contents": contents(self.data)}
+        facts = {"length": self.length, "sample": self.sample(), "contents": contents(self.data, self.hashed)}
         return facts | ({"drop_last": True} if self.drop_last else {})
 
     def _cut(self, data: Any, rows: torch.Tensor) -> Any:

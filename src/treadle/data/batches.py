@@ -88,8 +88,15 @@ def _map(function: Callable[[Any], Any], batch: Any, is_leaf: Callable[[Any], bo
     return walk(visit, batch, is_leaf=lambda v: not isinstance(v, (*SEQUENCES, MutableMapping)) or is_leaf(v))
 
 
+def _is_plain(batch: Any) -> bool:
+    """Whether it is the usual tuple or list of tensors, which needs no walk. A small step feels each microsecond."""
+    return type(batch) in SEQUENCES and {*map(type, batch)} == {torch.Tensor}
+
+
 def clone_batch(batch: Any) -> Any:
     """A copy that in-place edits of the original do not reach."""
+    if _is_plain(batch):
+        return type(batch)([tensor.clone() for tensor in batch])
     return _map(lambda array: array.copy("K") if isinstance(array, np.ndarray) else array.clone(), batch)
 
 
@@ -121,6 +128,10 @@ def count_samples(batch: Any) -> int | None:
     """The samples in a batch that came without a count, or None if its shape leaves that open."""
     if batch is None:
         return 1
+    if _is_plain(batch) and len({tensor.ndim for tensor in batch}) > 1:  # so they are fields, and not samples
+        lengths = {tensor.size(0) for tensor in batch if tensor.ndim}
+        if len(lengths) == 1:
+            return lengths.pop()
     held = list(leaves(batch, _counts_itself))
     lengths = {_own_count(leaf) for leaf in held if _counts_itself(leaf)}
     for kind in ARRAYS:

@@ -1,32 +1,33 @@
 """Hashes of the data that is in memory, by column and by block of rows, so that a change can be named.
 
-No sample is fetched. What differs between honest reruns is left out: caches, scalars, and absolute paths' folders.
+No sample is fetched. What differs between honest reruns is left out: caches, scalars, and where files lie.
 """
 
-import json
 import math
 import mmap
-import re
-import sys
 from abc import abstractmethod
 from collections import UserDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import is_dataclass
-from datetime import date
-from enum import Enum
-from os import PathLike
+from itertools import pairwise
+from operator import is_
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch import distributed
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from xxhash import xxh3_64
 
 from treadle.data.base import Source
-from treadle.data.batches import ARRAYS, ATOMS, NOT_DATA, attributes_of, fingerprint, sparse_parts
+from treadle.data.batches import ARRAYS, ATOMS, fingerprint, sparse_parts
+from treadle.data.functions import filled
+from treadle.data.generators import objects_in
 from treadle.data.libraries import is_a
+from treadle.data.rows import RowHasher, digest, in_order, is_machinery, uncached
 from treadle.trees import walk
 
 BLOCKS, LEAST_ROWS, MOST_NAMES, MAX_DEPTH = 16, 8, 32, 12
@@ -34,13 +35,9 @@ CHUNK_BYTES = 1 << 20
 MOST_MAPPED_BYTES, MOST_ARRAY_BYTES = 2 << 30, 32 << 30
 """Beyond these, in all memory maps together or in one array, four chunks stand for each block."""
 MOST_ARROW_BYTES = 4 << 20
-LONG_TEXT = 1000
-CACHE = re.compile(r"cache|memo(?!ry)|state_dict", re.IGNORECASE)
-FOLDER = re.compile(
-    r"""(?: (?<=^") | (?<=[\[\ ]") )  # at the start of a JSON string
-    (?:file://|[A-Za-z]:)? (?:/|\\\\) (?: (?:[^"\\/]|\\u)*+ (?:/|\\\\) )++""",
-    re.VERBOSE,
-)
+LONG_TEXT, LONG_LIST, PROBED_ROWS = 1000, 20_000, 1000
+Hashed = list[tuple[list[Any], str, dict[str, Any]]]
+"""Long lists, each with the hash of some of its rows and with its facts."""
 
 _before_edits: dict[str, dict[str, Any]] = {}
 """The facts that a run began with, by those that it left behind: a notebook brings the same objects again."""
@@ -50,12 +47,15 @@ class Described(Source):
     """A source whose description ignores what runs in this process have done to the data."""
 
     _described: dict[str, Any] | None = None
+    hashed: Hashed | None = None
+    """For `contents`, so that the look at the end of a run is short."""
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:
         """The description of the data as it is now."""
 
     def describe(self) -> dict[str, Any]:
+        self.hashed = []
         facts = self.facts()
         self._described = _before_edits.get(repr(facts), facts)
         return self._described
@@ -64,7 +64,7 @@ class Described(Source):
         with suppress(Exception):  # the data may be closed by now, and an error here would hide the run's own
             if self._described is not None and (facts := self.facts()) != self._described:
                 _before_edits[repr(facts)] = self._described
-        self._described = None
+        self._described = self.hashed = None
 
 
 def sample_of(batch: Any) -> str:
@@ -82,17 +82,15 @@ def sample_of(batch: Any) -> str:
     return fingerprint([leaf for leaf in found if covered(leaf)])
 
 
-def contents(data: Any, ordered: bool = True) -> dict[str, Any]:
-    """Unless `ordered`, the order of a list does not count, since a resume puts it back."""
-    return _Hasher(ordered).facts(data, 0)
+def contents(data: Any, hashed: Hashed | None = None, ordered: bool = True) -> dict[str, Any]:
+    """Unless `ordered`, the order of distinct rows does not count, since a resume puts it back."""
+    return _Hasher([] if hashed is None else hashed, ordered).facts(data, 0)
 
 
 class _Hasher:
-    def __init__(self, ordered: bool) -> None:
-        self._ordered, self._mapped_bytes, self._depth = ordered, 0, 0
+    def __init__(self, hashed: Hashed, ordered: bool) -> None:
+        self._hashed, self._ordered, self._mapped_bytes = hashed, ordered, 0
         self._visited: dict[int, Any] = {}
-        self._objects: dict[int, tuple[Any, str]] = {}
-        self._json = json.JSONEncoder(default=self._plain, skipkeys=True).encode
 
     def facts(self, value: Any, depth: int) -> dict[str, Any]:
         try:
@@ -102,7 +100,7 @@ class _Hasher:
 
     def _facts(self, value: Any, depth: int) -> dict[str, Any]:
         if isinstance(value, str | bytes) and len(value) > LONG_TEXT:
-            return {"text": f"{len(value)} long, {_digest(value)}"}
+            return {"text": f"{len(value)} long, {digest(value[:])}"}
         if isinstance(value, ARRAYS):
             return self._array(value, depth)
         if isinstance(value, range):
@@ -110,32 +108,45 @@ class _Hasher:
         if isinstance(value, ATOMS) or depth > MAX_DEPTH:
             return {}
         if isinstance(value, set | frozenset):
-            return self._rows(sorted(map(self._text, value)))
+            return self._rows(in_order(value))
         if isinstance(value, list | tuple | deque) and not _holds_columns(value):
             return self._rows(list(value)) if any(row is not None for row in value) else {}  # as an empty cache is
         if isinstance(value, dict | UserDict) and (len(value) > MOST_NAMES or {*map(type, value)} != {str}):
-            return self._rows(sorted(value.items(), key=lambda item: self._text(item[0])))
+            keys = in_order(value)
+            return {"keys": self._rows(keys), "values": self._rows([value[key] for key in keys], True)} if keys else {}
         if id(value) in self._visited:
             return {}
         self._visited[id(value)] = value
+        if isinstance(value, DataLoader):
+            return {"dataset": self.facts(value.dataset, depth + 1)} | _samplers_of(value)
         if is_a(value, "datasets", "Dataset"):
             return self._hugging_face(value)
+        ordered = self._ordered  # nothing puts back the rows of a map-style dataset
+        self._ordered |= isinstance(value, Dataset) and not isinstance(value, IterableDataset)
         found = {name: facts for name, part in _parts(value).items() if (facts := self.facts(part, depth + 1))}
-        return found if len(found) <= MOST_NAMES else _blocks("parts", list(found.values()), self._hash)
+        self._ordered = ordered
+        return found if len(found) <= MOST_NAMES else _blocks("parts", list(found.values()), digest)
 
     def _hugging_face(self, dataset: Any) -> dict[str, Any]:
         """Its fingerprint also changes with a file's path and time, so a small one is compared by its values."""
         if dataset.data.nbytes > MOST_ARROW_BYTES:
             return {"fingerprint": dataset._fingerprint}
         columns = dataset.with_format("arrow")[:].to_pydict()
-        return {name: self._rows(column) for name, column in columns.items()}
+        return {name: self._rows(column, True) for name, column in columns.items()}
 
-    def _rows(self, rows: list[Any]) -> dict[str, Any]:
+    def _rows(self, rows: list[Any], ordered: bool = False) -> dict[str, Any]:
         if not rows:
             return {}
-        if self._ordered:
-            return {"length": len(rows)} | _blocks("rows", rows, self._hash)
-        return {"length": len(rows), "rows in any order": self._hash(sorted(map(self._text, rows)))}
+        long = len(rows) > LONG_LIST
+        probe = RowHasher(fingerprint).hash(rows[:: len(rows) // PROBED_ROWS]) if long else ""
+        for earlier, its_probe, facts in self._hashed:
+            if (len(earlier), its_probe) == (len(rows), probe) and all(map(is_, earlier, rows)):
+                return facts
+        hasher = RowHasher(lambda array: self._array_hasher(array)(array))
+        blocks = _blocks("rows", rows if ordered or self._ordered else _sorted_if_distinct(rows), hasher.hash)
+        facts = {"length": len(rows)} | blocks | hasher.files()
+        self._hashed += [(rows, probe, facts)] * long
+        return facts
 
     def _array(self, array: Any, depth: int) -> dict[str, Any]:
         if not array.ndim or getattr(array, "requires_grad", False) or getattr(array, "is_meta", False):
@@ -146,7 +157,8 @@ class _Hasher:
             return self._rows(array.tolist())
         is_indices = array.ndim == 1 and "int64" in str(array.dtype) and not _is_mapped(array)
         if is_indices and not self._ordered:
-            array = np.sort(array) if isinstance(array, np.ndarray) else array.sort().values
+            distinct = np.unique(array) if isinstance(array, np.ndarray) else array.unique()
+            array = distinct if len(distinct) == len(array) else array
         shape = f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
         return {"shape": shape} | _blocks("rows", array, self._array_hasher(array))
 
@@ -163,38 +175,6 @@ class _Hasher:
 
         return hashed
 
-    def _text(self, value: Any) -> str:
-        return FOLDER.sub("", self._json(value))
-
-    def _hash(self, value: Any) -> str:
-        return _digest(self._text(value))
-
-    def _plain(self, value: Any) -> Any:
-        """What stands in a row's JSON for a value that JSON does not know."""
-        if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype.kind in "OUT"):
-            return str(value) if isinstance(value, np.generic) else value.tolist()
-        if isinstance(value, ARRAYS):
-            if getattr(value, "requires_grad", False):
-                return None
-            dense = value.ndim and getattr(value, "layout", torch.strided) == torch.strided
-            return self._array_hasher(value)(value) if dense else fingerprint(value)
-        if isinstance(value, bytes | bytearray):
-            return _digest(bytes(value))
-        if isinstance(value, PathLike | Enum | date | range | complex):
-            return str(value)
-        if isinstance(value, Mapping | set | frozenset):
-            return list(value.items()) if isinstance(value, Mapping) else sorted(map(self._text, value))
-        if is_a(value, "PIL", "Image"):
-            return getattr(value, "filename", None) or _digest(value.tobytes())
-        if id(value) not in self._objects:
-            self._objects[id(value)] = value, type(value).__name__  # what a cycle finds
-            if self._depth < MAX_DEPTH and not _is_machinery(value):
-                self._depth += 1
-                held = self.facts(value, 1) if isinstance(value, Dataset) else _uncached(value)
-                self._objects[id(value)] = value, self._hash(held)
-                self._depth -= 1
-        return self._objects[id(value)][1]
-
 
 def _blocks(word: str, rows: Any, hashed: Callable[[Any], str]) -> dict[str, Any]:
     size = max(LEAST_ROWS, math.ceil(len(rows) / BLOCKS))
@@ -204,8 +184,40 @@ def _blocks(word: str, rows: Any, hashed: Callable[[Any], str]) -> dict[str, Any
     }
 
 
-def _digest(text: str | bytes) -> str:
-    return xxh3_64(text.encode(errors="replace") if isinstance(text, str) else text).hexdigest()[:12]
+def _sorted_if_distinct(rows: list[Any]) -> list[Any]:
+    """Names and indices are often shuffled as they are made. Values that repeat are labels, whose order matters."""
+    with suppress(TypeError, ValueError, RuntimeError):  # they have no order
+        if isinstance(rows[0], str | int | np.integer | PurePath | tuple | list | dict):
+            ordered = sorted(rows, key=repr if isinstance(rows[0], dict) else None)
+            return ordered if all(one != other for one, other in pairwise(ordered)) else rows
+    return rows
+
+
+def _samplers_of(loader: Any) -> dict[str, Any]:
+    """The indices and weights that its samplers hold. How indices are ordered and grouped may be chance."""
+    found: dict[str, list[np.ndarray]] = {}
+    holders = objects_in([loader.sampler, loader.batch_sampler], skip=loader.dataset)
+    for holder in [SimpleNamespace(sampler=loader.sampler, batch_sampler=loader.batch_sampler), *holders]:
+        for name, value in () if is_machinery(holder) or isinstance(holder, Dataset) else uncached(holder).items():
+            with suppress(TypeError, ValueError, RuntimeError):  # it holds something else
+                if value is not loader.dataset and getattr(value, "ndim", 1) and len(numbers := _numbers_in(value)):
+                    found.setdefault(name, []).append(np.sort(numbers) if numbers.dtype.kind in "iu" else numbers)
+    ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    hashes = {name: fingerprint(numbers) for name, numbers in found.items()}
+    return {"sampler" if ranks == 1 else f"sampler of {ranks} ranks": hashes}
+
+
+def _numbers_in(value: Any) -> np.ndarray:
+    if isinstance(value, dict | set):
+        value = [value[key] for key in in_order(value)] if isinstance(value, dict) else list(value)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], (list, tuple, range, dict, set, *ARRAYS)):
+        return np.concatenate([numbers for item in value if len(numbers := _numbers_in(item))])
+    if isinstance(value, ARRAYS) and value.ndim <= 1:
+        value = value.reshape(-1).numpy(force=True) if isinstance(value, torch.Tensor) else value.reshape(-1)
+    elif not (isinstance(value, list | tuple | range) and value and isinstance(value[0], int | float | np.number)):
+        value = ()
+    numbers = np.asarray(value)
+    return numbers if numbers.dtype.kind in "biuf" else np.empty(0)
 
 
 def _holds_columns(items: Any) -> bool:
@@ -223,30 +235,26 @@ def _parts(value: Any) -> dict[str, Any]:
         return {f"{word} {index}": item for index, item in enumerate(value)}
     if isinstance(value, dict | UserDict):
         return dict(value)
-    if isinstance(value, DataLoader):
-        return {"dataset": value.dataset}
     if is_a(value, "pandas", "NDFrame"):
         columns = value.items() if value.ndim == 2 else [("values", value)]
         return {str(name): column.to_numpy() for name, column in columns}
-    if not isinstance(value, Dataset) and _is_machinery(value):
+    if is_machinery(value):
         return {}
-    held = _uncached(value)
+    held = {name: part for name, part in uncached(value).items() if not _is_memo(value, name, part)}
     readable = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
     if readable or is_dataclass(value) or isinstance(value, SimpleNamespace):
         return held
     return {name: part for name, part in held.items() if isinstance(part, ARRAYS)}
 
 
-def _uncached(value: Any) -> dict[str, Any]:
-    return {name: part for name, part in attributes_of(value).items() if not CACHE.search(name)}
-
-
-def _is_machinery(value: Any) -> bool:
-    if isinstance(value, Dataset | SimpleNamespace):
+def _is_memo(owner: Any, name: str, part: Any) -> bool:
+    """Whether it is a dict, or a list with gaps, that fetching a sample fills."""
+    fetch = getattr(getattr(type(owner), "__getitem__", None), "__code__", None)
+    if fetch is None or not isinstance(part, dict | list):
         return False
-    return isinstance(value, NOT_DATA) or type(value).__module__.partition(".")[0] in sys.stdlib_module_names - {
-        "__main__"
-    }
+    helpers = [getattr(getattr(type(owner), each, None), "__code__", fetch) for each in fetch.co_names]
+    fills = any(name in filled(code) for code in {fetch, *helpers})
+    return fills and (isinstance(part, dict) or any(item is None for item in part))
 
 
 def _is_mapped(array: Any) -> bool:

@@ -15,7 +15,8 @@ from treadle.data.base import Reading
 from treadle.data.batches import fingerprint
 from treadle.data.collate import Collate, collate_counted, describe_collate
 from treadle.data.contents import Described, contents
-from treadle.data.generators import generators_of, objects_in, set_epoch
+from treadle.data.epochs import Calls, Epochs, given_before, set_epoch
+from treadle.data.generators import epoch_parts, generators_of
 from treadle.data.rng import derive, reseed, seed_generator
 from treadle.data.sampler_state import SamplerState
 from treadle.data.worker_transport import Parcel
@@ -25,8 +26,8 @@ SAMPLER_CHUNK = 256
 WORKER_SETTINGS = ("timeout", "prefetch_factor", "multiprocessing_context", "persistent_workers")
 RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 TRUE_TO_LENGTH = (*RANDOM_SAMPLERS, data.SequentialSampler, DistributedSampler, list, range)
-Order = tuple[tuple[int, ...], Any, int | None]
-"""A batch's seed, epoch, index and rank; its rows; and the samples that it counts for."""
+Order = tuple[tuple[int, ...], Calls, Any, int | None]
+"""A batch's seed, epoch, index and rank; the program's calls of `set_epoch`; its rows; the samples it counts for."""
 
 
 class Fetcher(torch.utils.data.Dataset[Any]):
@@ -41,10 +42,10 @@ class Fetcher(torch.utils.data.Dataset[Any]):
         self.generators = generators_of([dataset, self.collate])
         self.refresh()
 
-    def set_epoch(self, seed: int, epoch: int) -> None:
+    def set_epoch(self, seed: int, epoch: int, calls: Calls) -> None:
         self.epoch = epoch
         self.seed("epoch", seed, epoch)
-        set_epoch(objects_in([self.dataset, self.collate]), epoch)
+        set_epoch(epoch_parts([self.dataset, self.collate]), epoch, calls)
         self.refresh()
 
     def refresh(self) -> None:
@@ -59,9 +60,9 @@ class Fetcher(torch.utils.data.Dataset[Any]):
             seed_generator(generator, derive(position[0], *position[1:], use, path))
 
     def __getitem__(self, order: Order) -> tuple[Any, int | None]:
-        position, rows, samples = order
+        position, calls, rows, samples = order
         if self.epoch not in (None, position[1]):  # in a persistent worker
-            self.set_epoch(*position[:2])
+            self.set_epoch(position[0], position[1], calls)
         if self.arrays and self.batched and self.collate is default_collate:
             return list(self.arrays.take(rows if self.rows is None else self.rows[rows])), samples
         self.seed("load", *position)
@@ -108,7 +109,7 @@ class Indexed(Described):
         self._fetcher = Fetcher(dataset, loader, collate)
         self._sampler_state = SamplerState(self.sampler, skip=dataset)
         self._sharded = False  # whether each rank's sampler gives rows of its own
-        self._orders = Orders()
+        self._orders, self._epochs = Orders(), Epochs()
         self._pool: DataLoader[Any] | None = None
         self._loading: Any = None
 
@@ -123,11 +124,15 @@ class Indexed(Described):
 
     def read(self, reading: Reading, epoch: int, start: int) -> Iterator[tuple[Any, int | None]]:
         self._sampler_state.begin_epoch(reading, self._fetcher.generators.values())
+        calls: Calls = {}
         if reading.training:  # validation may share the training's dataset, so it must not set its epoch
-            self._fetcher.set_epoch(reading.seed, epoch)
+            parts = epoch_parts([self.dataset, self.collate])
+            self._epochs.begin(parts | self._sampler_parts(reading), epoch, bool(start), reading.say)
+            calls = {**({} if epoch else given_before(parts, reading.say)), **self._epochs.calls}
+            self._fetcher.set_epoch(reading.seed, epoch, calls)
         else:
             self._fetcher.refresh()
-        orders = self._order(reading, epoch, start)
+        orders = self._order(reading, epoch, start, calls)
         workers = (self.loader.num_workers if self.loader is not None else 0) or reading.workers
         return self._in_workers(orders, workers, reading) if workers else map(self._fetcher.__getitem__, orders)
 
@@ -136,14 +141,20 @@ class Indexed(Described):
         if self._pool is not None and not self._pool.persistent_workers:
             self._end_workers()
 
-    def _order(self, reading: Reading, epoch: int, start: int) -> Iterator[Order]:
+    def _sampler_parts(self, reading: Reading) -> dict[str, Any]:
+        parts = {f"sampler{path}": part for path, part in epoch_parts(self.sampler, skip=self.dataset).items()}
+        if not reading.training:
+            return {path: parts[path] for path in ("sampler", "sampler.sampler") if path in parts}
+        return {"loader": self.loader} | parts if hasattr(type(self.loader), "set_epoch") else parts
+
+    def _order(self, reading: Reading, epoch: int, start: int, calls: Calls) -> Iterator[Order]:
         for index, rows in enumerate(self._rows(reading, epoch, start), start):
             position = (reading.seed, epoch, index, reading.rank)
             if self._fetcher.batched or isinstance(rows, list):
                 rows = rows if hasattr(rows, "__len__") else list(rows)
-                yield position, *((rows, len(rows)) if self._sharded else reading.share(rows, self.batch_size))
+                yield position, calls, *((rows, len(rows)) if self._sharded else reading.share(rows, self.batch_size))
             elif reading.ranks == 1 or self._sharded:
-                yield position, rows, None
+                yield position, calls, rows, None
             else:
                 raise UsageError("a DataLoader with batch_size=None cannot be split among ranks; give it a batch size")
 
@@ -157,8 +168,7 @@ class Indexed(Described):
     def _replay(self, sampler: Any, reading: Reading, epoch: int, resumed: bool) -> Iterator[Any]:
         """The sampler's batches, drawn in seeded chunks so that no step's own draws can reach them."""
         self._fetcher.seed("sampler", reading.seed, epoch)
-        parts = objects_in(sampler, skip=self.dataset)
-        set_epoch([self.loader, *parts] if reading.training else [sampler, getattr(sampler, "sampler", None)], epoch)
+        set_epoch(self._sampler_parts(reading), epoch, self._epochs.at_start)
         # Some samplers yield one list again and again.
         batches = (rows.copy() if isinstance(rows, list) else rows for rows in sampler)
         for number in count():
@@ -203,7 +213,7 @@ class Indexed(Described):
             facts["sample"] = self._fetcher.arrays.sample()
         if self._fetcher.rows is not None:
             facts["subset"] = fingerprint(self._fetcher.rows)
-        facts["contents"] = contents(self.dataset)
+        facts["contents"] = contents(self.dataset if self.loader is None else self.loader, self.hashed)
         if self.loader is None:
             facts |= {"collate": describe_collate(self.collate), "drop_last": self._drop_last or None}
         else:
@@ -211,7 +221,6 @@ class Indexed(Described):
             sampler = type(getattr(self.sampler, "sampler", self.sampler)).__name__
             size = getattr(self.sampler, "batch_size", None)
             facts |= {"batch_size": size, "drop_last": self.loader.drop_last, "sampler": sampler}
-        # What a sampler of the user's own holds may differ by chance, as a seed or a time does. It is not refused.
         for name, value in vars(self._inner).items() if type(self._inner) in RANDOM_SAMPLERS else ():
             if name in SAMPLER_SETTINGS:
                 plain = repr(value) if type(value) in (bool, range) else None
@@ -219,13 +228,15 @@ class Indexed(Described):
         return {name: fact for name, fact in facts.items() if fact is not None}
 
     def state_dict(self) -> Any:
-        return self._sampler_state.state_dict()
+        return self._sampler_state.state_dict() | {"set_epoch": self._epochs.state_dict()}
 
     def load_state_dict(self, state: Any) -> None:
         self._sampler_state.load_state_dict(state)
+        self._epochs.load_state_dict(state.get("set_epoch"))
 
     def close(self) -> None:
         self._end_workers()
+        self._epochs.close()
         self._sampler_state.close()
         super().close()
 

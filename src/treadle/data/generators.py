@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from treadle.data.functions import loaded, named
+from treadle.data.functions import UNWATCHED, loaded, named
 from treadle.data.rng import GENERATORS
 
 MAX_DEPTH, MAX_OBJECT_DEPTH = 8, 24
@@ -33,11 +33,10 @@ def objects_in(owner: Any, skip: Any = None, depth: int = MAX_OBJECT_DEPTH) -> l
     return [value for _, value in found]
 
 
-def set_epoch(parts: list[Any], epoch: int) -> None:
-    """Last first, so that a wrapper which passes on an epoch of its own has the last word."""
-    for part in reversed(parts):
-        if callable(getattr(type(part), "set_epoch", None)):
-            part.set_epoch(epoch)
+def epoch_parts(owner: Any, skip: Any = None) -> dict[str, Any]:
+    """What has `set_epoch`, of all that it holds or that its code names, outermost first."""
+    found = _search(owner, skip, _parts, MAX_OBJECT_DEPTH)
+    return {path: value for path, value in found if callable(getattr(type(value), "set_epoch", None))}
 
 
 def _search(owner: Any, skip: Any, parts: Callable[[Any], Any], deepest: int) -> Iterator[tuple[str, Any]]:
@@ -71,7 +70,7 @@ def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     if str(value.__module__).partition(".")[0] in LIBRARIES:
         return ()
     if isinstance(value, FunctionType):
-        return _reachable(value).items()
+        return _reachable(vars(value).get(UNWATCHED, value)).items()
     members = [(name, getattr(part, "__func__", part)) for name, part in vars(value).items() if name != "__init__"]
     return [*members, *enumerate(value.__bases__)]
 

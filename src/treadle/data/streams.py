@@ -8,14 +8,15 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from xxhash import xxh3_64
 
-from treadle._torch.loader import end_kept_workers, end_workers, loader_with
+from treadle._torch.loader import end_workers, forget_kept_workers, loader_with
 from treadle.data import libraries
 from treadle.data.arrays import batch_size_of, count_batches
 from treadle.data.base import Reading
 from treadle.data.batches import clone_batch, count_samples, fingerprint, leaves, slice_batch
 from treadle.data.collate import Collate, Counted, collate_counted, describe_collate
 from treadle.data.contents import Described, contents, sample_of
-from treadle.data.generators import objects_in, set_epoch
+from treadle.data.epochs import Epochs, set_epoch
+from treadle.data.generators import epoch_parts, objects_in
 from treadle.data.rng import derive, reseed
 from treadle.data.sampler_state import SamplerState
 from treadle.data.stream_workers import LoaderHooks
@@ -43,6 +44,7 @@ class Stream(Described):
         saves_itself = self._stateful and not self._stock
         self._at_epoch_start = SamplerState(None if listed or saves_itself else batches, longest=LONGEST_SAVED)
         self._may_reuse = not listed and (self._loader is None or not self._loader.num_workers)
+        self._epochs = Epochs()
         self._checked = self._loader is not None
         self._first: str | None = None
         self._same_on_ranks: bool | None = None
@@ -73,7 +75,7 @@ class Stream(Described):
             own = reading.rank if index and not self._same_on_ranks else 0
             reseed("stream", reading.seed, epoch, index, own)
             item = next(items, END)
-            batch, samples, drew = item if type(item) is Counted else Counted(item, None)
+            batch, samples, drew = item if type(item) is Counted else (item, None, False)
             self._workers_drew |= drew
             self._compare_ranks(batch, reading)
             if index < 2:
@@ -91,13 +93,16 @@ class Stream(Described):
             self.batches.load_state_dict(position)
         self._at_epoch_start.begin_epoch(reading)
         reseed("epoch", reading.seed, epoch)
+        parts = epoch_parts([self.batches, self.collate])
         if reading.training:
-            set_epoch(objects_in([self.batches, self.collate]), epoch)
+            self._epochs.begin(parts, epoch, bool(start), reading.say)
+            for inner in objects_in(self.batches) if parts else ():
+                if isinstance(inner, DataLoader) and inner is not self.batches and epoch_parts(inner.dataset):
+                    forget_kept_workers(inner)  # they would not see set_epoch
         else:  # it may share other parts with the training's data
-            streams = (self.batches, getattr(self._loader, "dataset", None))
-            set_epoch(
-                [each for each in streams if isinstance(each, Iterable) and not isinstance(each, DataLoader)], epoch
-            )
+            own = self.batches if self._loader is None else self._loader.dataset
+            parts = {path: part for path, part in parts.items() if part is own and isinstance(own, Iterable)}
+        set_epoch(parts, epoch, self._epochs.at_start)
         stream = self._prepare(self.batches, not self._of_samples, reading, derive(reading.seed, "shuffle", epoch))
         if position is not None and (start or self._stock):
             stream.load_state_dict(position)
@@ -213,7 +218,7 @@ class Stream(Described):
         if self._of_samples:
             facts |= {"collate": describe_collate(self.collate), "drop_last": self._drop_last}
         listed = isinstance(self.batches, list | tuple)
-        held = contents(list(self.batches)) if listed else contents(self.batches, ordered=False)
+        held = contents(list(self.batches) if listed else self.batches, self.hashed, ordered=listed)
         if self._loader is not None:  # each worker forms batches of its own
             facts |= {"batch_size": self.batch_size, "workers": max(1, self._loader.num_workers)}
             held |= {"drop_last": self._loader.drop_last, "collate": describe_collate(self.collate)}
@@ -231,6 +236,7 @@ class Stream(Described):
             "workers": self._worker_states,
             "seeds": [holder["seed"] for holder in self._seeds],
             "same_on_ranks": self._same_on_ranks,
+            "set_epoch": self._epochs.state_dict(),
         }
 
     def load_state_dict(self, state: Any) -> None:
@@ -242,12 +248,14 @@ class Stream(Described):
             self._at_epoch_start.load_state_dict(state["epoch_start"])
         self._position, self._worker_states = state.get("position"), state.get("workers")
         self._same_on_ranks = state["same_on_ranks"]
+        self._epochs.load_state_dict(state.get("set_epoch"))
         if self._position is not None and self._was_read and not self._stock:
             self.batches.load_state_dict(copy.deepcopy(self._position))  # undoes the reading, even if none follows
 
     def close(self) -> None:
         end_workers(self._iterator)
         self._stop()
+        self._epochs.close()
         self._at_epoch_start.close()
         super().close()
 
@@ -255,9 +263,9 @@ class Stream(Described):
         if self._stock or not self._stateful:
             end_workers(self._iterator)
             if self._loader is not None and not self._stock and self._loader.persistent_workers:
-                end_kept_workers(self._loader)  # they would not see set_epoch
+                end_workers(forget_kept_workers(self._loader))  # they would not see set_epoch
         for loader, _ in self._copies:
-            end_kept_workers(loader)
+            end_workers(forget_kept_workers(loader))
         if self._was_loaded:
             libraries.forget_position(self.batches)
         self._iterator, self._copies, self._was_loaded = None, [], False

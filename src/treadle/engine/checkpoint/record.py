@@ -101,21 +101,17 @@ class Record:
         self._clip: Any = options.clip
         if isinstance(options.clip, Mapping):
             self._clip = {names.get(key, key): clip for key, clip in options.clip.items() if clip is not None} or None
-        facts = (
-            {name: getattr(options, name) for name in COMPARED}
-            | {
-                "clip": self._clip,
-                "seed": experiment.seed,
-                "precision": experiment.precision,
-                "batch_size": options.batch_size if experiment.data.batch_size is None else None,
-                "init": None if options.init is None else name_of_init(options.init),
-                "config": self._config,
-                "data": on_rank0(experiment.data.describe),  # each rank may hold a shard of its own
-                "valid": {
-                    prefix[:-1] or "data": on_rank0(source.describe) for prefix, source in experiment.valid.items()
-                },
-            }
-        )
+        facts = {name: getattr(options, name) for name in COMPARED} | {
+            "clip": self._clip,
+            "seed": experiment.seed,
+            "precision": experiment.precision,
+            "batch_size": options.batch_size if experiment.data.batch_size is None else None,
+            "init": None if options.init is None else name_of_init(options.init),
+            "config": self._config,
+        }
+        if options.run is not False:  # hashing takes time, and only a folder has anything to compare with
+            facts["data"] = on_rank0(experiment.data.describe)  # each rank may hold a shard of its own
+            facts["valid"] = {prefix[:-1] or "data": on_rank0(s.describe) for prefix, s in experiment.valid.items()}
         if experiment.steered:
             facts["validate"] = repr(options.validate)
         self._facts = flat(facts)
