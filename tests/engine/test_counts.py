@@ -41,6 +41,11 @@ KNOWN = {
     "another index": lambda logits, y: flat(logits, y.clamp(min=0), ignore_index=0),
     "selected": lambda logits, y: flat(logits, y, reduction="none")[y.flatten() >= 0].mean(),
     "over all positions": lambda logits, y: flat(logits, y, reduction="none").square().mean(),
+    "divided by hand": lambda logits, y: flat(logits, y, reduction="sum") / (y >= 0).sum(),
+    "masked by hand": lambda logits, y: (
+        (flat(logits, y.abs() % 4, reduction="none") * (y.flatten() >= 0)).sum() / int((y >= 0).sum())
+    ),
+    "two views": lambda logits, y: flat(logits, y) + flat(2 * logits, y),
     "one label a sample": lambda logits, y: F.cross_entropy(logits[:, 0], y[:, 1]),
 }
 
@@ -72,6 +77,24 @@ def test_scores_do_not_depend_on_the_batch_size(name):
         assert scores == pytest.approx({"loss": whole, "number": whole}, rel=1e-5)
 
 
+@pytest.mark.parametrize("join", [lambda mean, term: term + mean, lambda mean, term: sum([mean, term])])
+def test_a_penalty_on_the_weights_leaves_a_score_exact(join):
+    def loss(model, batch):
+        return join(flat(model(batch[0]), batch[1]), model.weight.square().sum())
+
+    assert treadle.evaluate(embedding(), loss, tokens(), batch_size=3)["loss"] == pytest.approx(
+        loss(embedding(), tokens()).item()
+    )
+
+
+def test_a_detached_copy_is_logged_as_its_original():
+    def loss(model, batch):
+        return {"loss": (mean := flat(model(batch[0]), batch[1])), "copy": mean.detach(), "number": mean.item()}
+
+    metrics = train(False, tokens(), model=embedding(), loss=loss, batch_size=3, epochs=1)[2].metrics
+    assert metrics["train/copy"] == metrics["train/number"] == pytest.approx(metrics["train/loss"])
+
+
 def test_a_label_that_is_first_ignored_in_a_later_batch_is_not_counted():
     x, y = torch.arange(8) % 4, torch.tensor([0, 1, 2, 3, 1, -100, -100, 2])
     loss = loss_of(F.cross_entropy)
@@ -96,7 +119,8 @@ def test_a_row_weighs_each_steps_loss_by_its_targets(name, by_hand):
 UNKNOWN = {
     "with another term": lambda logits, y: flat(logits, y) + logits.square().mean(),
     "two masks": lambda logits, y: flat(logits, y) + flat(logits[:, :2], y[:, :2]),
-    "divided by hand": lambda logits, y: flat(logits, y, reduction="none").sum() / (y >= 0).sum(),
+    "selected, with another term": lambda logits, y: F.cross_entropy(logits[y >= 0], y[y >= 0]) + logits.mean(),
+    "selected twice": lambda logits, y: sum(F.cross_entropy(logits[y >= 0], y[y >= 0]) for _ in range(2)),
 }
 
 

@@ -132,16 +132,24 @@ def test_a_learning_rate_that_is_edited_goes_on_along_the_schedule(as_tensor):
     assert_identical(straight, interrupted(partial(go, "stopped"), [4, 6]))
 
 
+class Cooling:
+    heat = 1.0
+
+
 class Warming(nn.Linear):
     def __init__(self):
         torch.manual_seed(0)
         super().__init__(4, 3)
         self.calls, self.centre, self.recent, self.warm, self.built = 0, 0.0, [], False, False
+        self.cooling, self.level = Cooling(), torch.ones(())
 
     def forward(self, x):
         if not self.built:
             self.helper, self.built = torch.Generator(), True
         self.calls += 1
+        self.cooling.heat *= 0.99
+        self.level.data.mul_(0.99)
+        x = x * self.level * self.cooling.heat
         self.warm, self.centre = self.warm or self.calls > 12, 0.9 * self.centre + 0.1 * x.mean(0)
         self.recent.append(self.calls / 20)
         return super().forward(x - self.centre) * sum(self.recent[-3:]) + (self.helper is None)
@@ -187,6 +195,8 @@ class Pretrained(nn.Module):
         (repr, {"keep_modes": True}, False),
         (lambda base: base.requires_grad_(False), {}, False),
         (lambda base: base.layer.train(), {}, False),
+        (lambda base: base.add_module("head", nn.Identity()), {}, True),
+        (lambda base: base.add_module("noise", nn.Dropout()), {}, False),
     ],
 )
 def test_a_pretrained_model_inside_a_wrapper_trains_in_train_mode(change, keywords, trains, capsys):
@@ -196,6 +206,18 @@ def test_a_pretrained_model_inside_a_wrapper_trains_in_train_mode(change, keywor
     train(False, model=model, valid=table(9), hooks=look, quiet=False, **keywords)
     assert seen == {(trains, False)} and not base.dropout.training
     assert ("model.0 was wholly in eval mode" in capsys.readouterr().out) == trains
+
+
+def test_a_pretrained_model_follows_into_train_mode_when_it_is_unfrozen():
+    def go(run, hook=repr):
+        torch.manual_seed(0)
+        base, seen = Pretrained.from_pretrained().requires_grad_(False), []
+        thaw = lambda step: (seen.append(base.training), base.requires_grad_(step.number >= 3))  # noqa: E731
+        return *train(run, model=nn.Sequential(base, nn.Linear(4, 3)), steps=6, hooks=[thaw, hook]), seen
+
+    straight = go("straight")
+    assert straight[3] == [False] * 3 + [True] * 3
+    assert_identical(straight, interrupted(partial(go, "stopped"), [2, 3, 4]))
 
 
 @pytest.mark.parametrize("name", ["torch._fused_adamw_", "torch._foreach_norm, torch._foreach_lerp_"])

@@ -25,41 +25,47 @@ def _functions(*names: str) -> set[Any]:
     return {function for function in found if callable(function)}
 
 
-SCALING = _functions("mul", "div", "truediv", "neg", "mean", "sum", "squeeze", "view", "reshape", "contiguous", "item")
-SCALING |= _functions("to", "type", "float", "double", "half", "bfloat16", "cpu", "clone", "detach")
-ADDING, MEAN, SELECTING = _functions("add", "sub"), _functions("mean"), _functions("getitem", "masked_select")
+DIVIDING, ADDING, STACKING = _functions("div", "truediv"), _functions("add", "sub"), _functions("stack")
+AVERAGING, SUMMING, SELECTING = _functions("mean"), _functions("sum"), _functions("getitem", "masked_select")
+SCALING = _functions("mul", "neg", "squeeze", "view", "reshape", "contiguous", "clone", "detach", "item", "to", "type")
+SCALING |= _functions("float", "double", "half", "bfloat16", "cpu") | DIVIDING | AVERAGING | SUMMING
 SCALING_NODES = {"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1", "ToCopyBackward0", "CloneBackward0"}
 UNKNOWN_COUNT = (
-    "some targets are ignored or weighted, and this loss is not one mean that cross_entropy or nll_loss returned, so "
+    "targets are ignored, weighted or of varying number, and this loss is no single mean over them, so "
     "its batches cannot be joined. Return treadle.Mean(loss * n, n), with n what the loss is a mean over, such as "
     "(labels != -100).sum(); for a causal language model count labels[:, 1:], and with class weights use "
     "weight[labels].sum()"
 )
 
 
+# What a value is to the targets: one element for each, their sum, their mean times a constant, that mean with other
+# terms added, the same from a sum that could as well have run over the samples, means over other targets too, or other.
+EACH, TOTAL, MEAN, MIXED, LISTED, SEVERAL, OTHER = range(7)
+
+
 class Origin(NamedTuple):
     """What is known of a value that comes from `cross_entropy` or `nll_loss`."""
 
-    target: Any
-    count: Any
-    """The denominator of a mean. None for any other value."""
+    kind: int
+    target: Tensor
     uneven: Any
     """Whether targets were ignored or weighted."""
-    exact: bool
-    """Whether it is that mean times a constant or, without a count, still has an element for each target."""
+    count: Any = None
+    """The mean's denominator."""
 
 
 class Counts(TorchFunctionMode):
     """Inside it, follows the results of those two functions through whatever is done to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int | None = None) -> None:
         super().__init__()
-        self._active = False
+        self._samples, self._active = samples, False
         self._origins: dict[Any, Origin] = {}
         self._traced: list[tuple[Any, Origin]] = []  # tensors as keys would make the user's own graphs compile again
         self.targets: list[Tensor | None] = []
         """Of each call. None where it has weights, or an `ignore_index` of its own."""
-        self.trusted_library = False
+        self.eager_only = False
+        """Whether a count rests on what a graph cannot see."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is UNFLATTEN and torch.compiler.is_compiling():
@@ -72,7 +78,7 @@ class Counts(TorchFunctionMode):
                 each for each in (args[0] if isinstance(args[0], (list, tuple)) else args) if torch.is_tensor(each)
             ]
             if origins := [origin for origin in map(self._find, given) if origin is not None]:
-                self._follow(function, given, origins, result)
+                self._note(result, self._follow(function, args, given, origins, result))
         return result
 
     def _note(self, value: Any, origin: Origin) -> None:
@@ -103,45 +109,73 @@ class Counts(TorchFunctionMode):
         is_mean = call.get("reduction", "mean") == "mean" and call.get("size_average") is not False and not result.ndim
         if is_mean and weight is not None and not target.is_floating_point():
             wide = torch.promote_types(weight.dtype, torch.float32)
-            count, uneven = _number((weight[target * kept] * kept).sum(dtype=wide)), True
-        self._note(result, Origin(target, count if is_mean else None, uneven, is_mean or result.ndim > 0))
+            count, uneven = _number((weight[target.long() * kept] * kept).sum(dtype=wide)), True
+        self._note(result, Origin(MEAN if is_mean else EACH if result.ndim else TOTAL, target, uneven, count))
 
-    def _follow(self, function: Any, given: list[Tensor], origins: list[Origin], result: Any) -> None:
-        first, count, exact, uneven = origins[0], None, False, False
+    def _follow(self, function: Any, args: Any, given: list[Tensor], origins: list[Origin], result: Any) -> Origin:
+        first, uneven, kinds = origins[0], False, [origin.kind for origin in origins]
         for origin in origins:
             uneven = uneven | origin.uneven
-        leads, single = self._find(given[0]) is not None, getattr(result, "ndim", 0) == 0
-        if first.count is None:
-            exact = all(origin.exact and origin.count is None for origin in origins)
-            if exact and single and function in MEAN:
-                count = given[0].numel()
-            else:
-                selects = function in SELECTING
-                exact = exact and not single and (selects or any(each.numel() == result.numel() for each in given))
-        elif single and function in SCALING and len(origins) == 1:
-            count, exact = first.count, first.exact
-        elif single and function in ADDING and leads and len(given) == 2:
-            # A sum that starts from 0, as one over the samples does, is none of these.
-            same = all(origin.target is first.target and origin.count is not None for origin in origins)
-            exact = (
-                same and all(origin.exact for origin in origins) and (len(origins) == 2 or not given[1].requires_grad)
-            )
-            if not exact and _called_by_transformers():  # a router's or a second head's loss goes with the main one
-                same = exact = self.trusted_library = True
-            count = first.count if same else None
-        self._note(result, Origin(first.target, count, uneven, exact))
+        kind, count, single = OTHER, first.count, getattr(result, "ndim", 0) == 0
+        leads = torch.is_tensor(args[0]) and self._find(args[0]) is not None
+        if max(kinds) == EACH and single:
+            kind, count = MEAN if function in AVERAGING else TOTAL if function in SUMMING else OTHER, given[0].numel()
+        elif max(kinds) == EACH:
+            kind = EACH if function in SELECTING or any(each.numel() == result.numel() for each in given) else OTHER
+        elif kinds == [TOTAL] and function in DIVIDING and leads and len(args) == 2 and _is_count(args[1]):
+            kind, count = MEAN, _number(args[1]) if torch.is_tensor(args[1]) else args[1]
+        elif len(kinds) == 1 and single and function in SCALING:
+            kind = first.kind
+        elif min(kinds) >= MEAN:
+            if not all(self._is_same(origin, first) for origin in origins):
+                kind = max(SEVERAL, *kinds)
+            elif function in STACKING or (single and function in ADDING and not (leads and len(given) == 2)):
+                kind = max(LISTED, *kinds)
+            elif single and function in ADDING:
+                is_constant = len(origins) == 2 or not given[1].requires_grad
+                kind = max(MEAN if is_constant or self._is_routers_loss() else MIXED, *kinds)
+        return Origin(kind, first.target, uneven, count)
+
+    def _is_same(self, one: Origin, other: Origin) -> bool:
+        """Whether two means are over the same targets, though perhaps through two views of them."""
+        if one.target is other.target or torch.compiler.is_compiling():
+            return one.target is other.target
+        same = [(each.data_ptr(), each.numel()) for each in (one.target, other.target)]
+        self.eager_only |= same[0] == same[1]
+        return same[0] == same[1]
+
+    def _is_routers_loss(self) -> bool:
+        """What a Transformers model itself adds to its loss goes with that."""
+        frame: Any = None if torch.compiler.is_compiling() else sys._getframe()
+        while frame and frame.f_globals.get("__name__", "").startswith((__name__, "torch.")):
+            frame = frame.f_back
+        self.eager_only |= (inside := bool(frame and frame.f_globals.get("__name__", "").startswith("transformers.")))
+        return inside
 
     def denominators(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """For those of the values that are such a mean, perhaps with a penalty added."""
+        """For scores and logs: of the values that are such a mean, perhaps with other terms added."""
         found = {name: self._find(value) for name, value in values.items() if isinstance(value, (Tensor, float))}
-        return {name: origin.count for name, origin in found.items() if origin is not None and origin.count is not None}
+        kinds = (MEAN, MIXED) if self._samples == 1 else (MEAN, MIXED, LISTED)
+        return {name: origin.count for name, origin in found.items() if origin is not None and origin.kind in kinds}
 
     def of_loss(self, loss: Tensor, batch: Any) -> tuple[Any, Any]:
         """A 0-d loss's count, or None for the samples; and whether to doubt that, which may be on the device."""
         if (origin := self._find(loss)) is not None:
-            return (origin.count, False) if origin.exact and origin.count is not None else (None, origin.uneven)
+            return (origin.count, False) if origin.kind == MEAN else (None, origin.uneven)
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         return None, isinstance(labels, Tensor) and _number((labels == IGNORE_INDEX).any())
+
+    def targets_per_sample(self, loss: Any) -> float | None:
+        """For a loss that is weighed by its samples, though it has a mean over targets in it."""
+        origin = self._find(loss) if isinstance(loss, Tensor) else None
+        if origin is None or not self._samples or origin.kind not in (MIXED, LISTED, SEVERAL):
+            return None
+        each_sample = origin.kind != MIXED and len(self.targets) % self._samples == 0  # has a call of its own
+        return None if each_sample else origin.target.numel() / self._samples
+
+
+def _is_count(divisor: Any) -> bool:
+    return type(divisor) is int or (torch.is_tensor(divisor) and not divisor.ndim and not divisor.requires_grad)
 
 
 class Watcher:
@@ -161,18 +195,37 @@ class Watcher:
             self._by_sample, self._last = all(id(target) in labels for target in counts.targets), None
         if self._by_sample and _has_only_labels(batch, samples):
             return None
-        self._last = Counts(), batch, samples
+        self._last = Counts(samples), batch, samples
         return self._last[0]
 
 
 def _has_only_labels(batch: Any, samples: int | None) -> bool:
-    """Whether its whole numbers are all classes of samples, and none is to be ignored. No device is asked."""
+    """Whether it holds nothing that could be a mask, and no label that is to be ignored. No device is asked."""
     for tensor in tensors_in(batch):
-        if not tensor.is_floating_point():
+        if tensor.ndim == 1 or not tensor.is_floating_point():
             is_labels = samples and tensor.shape == (samples,) and tensor.is_cpu and tensor.dtype is torch.int64
             if not is_labels or min(tensor.tolist()) < 0:
                 return False
     return True
+
+
+def denominators_in_graph(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With those of the values that are a detached copy of another."""
+    found = {}
+    for name, value in values.items():
+        if getattr(value, "grad_fn", None) is not None and (count := denominator_in_graph(value)) is not None:
+            found[name] = count
+    for name, value in values.items() if found else ():
+        if name not in found and getattr(value, "ndim", 0) == 0:
+            for original in [key for key in found if _is_copy(value, values[key])][:1]:
+                found[name] = found[original]
+    return found
+
+
+def _is_copy(value: Any, mean: Tensor) -> bool:
+    if type(value) is float:
+        return mean.is_cpu and value == mean.item()
+    return type(value) is Tensor and value.data_ptr() == mean.data_ptr()
 
 
 def denominator_in_graph(value: Any) -> Any:
@@ -217,13 +270,9 @@ def paused_in_encoders(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 def _number(value: Tensor) -> Any:
     """Python's own where reading it is free."""
-    return value.item() if value.is_cpu and not torch.compiler.is_compiling() else value
-
-
-def _called_by_transformers() -> bool:
-    if torch.compiler.is_compiling():
-        return False
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith((__name__, "torch.")):
-        frame = frame.f_back
-    return bool(frame.f_globals.get("__name__", "").startswith("transformers."))
+    if torch.compiler.is_compiling() or not value.is_cpu:
+        return value
+    try:
+        return value.item()
+    except RuntimeError:  # inside vmap, whose results are not followed out of it
+        return 0

@@ -79,6 +79,8 @@ class Loop:
             step = Step(parts.actions, progress, progress.step + 1, epoch, feed.ended, batch, counts)
             parts.learning_rates.before_step(step, progress.total)
             hooks.before_step(step)
+            for name in parts.state.switch_to_train() if parts.state.in_eval else ():
+                self.say(f"Note: {name} is no longer frozen, and trains in train mode from step {step.number}.")
             parts.seeds.before(step.number)
             updates.current = step
             yield step

@@ -94,7 +94,8 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     plan = ranks.on_rank0(lambda: plan_of(context, options, folder.previous))
     state.move(device, named=options.device is not None or ranks.size > 1)
     switched = exits.enter_context(state.training(not options.keep_modes, plan["switches_inside"]))
-    attributes = Attributes(state.submodules)
+    of_loss = dict(loss.named_modules(prefix="(loss)")) if isinstance(loss, torch.nn.Module) else {}
+    attributes = Attributes(lambda: state.submodules() | of_loss)
     learning_rates = LearningRates(options.schedule, state.optimizers, state.schedulers)
     exits.callback(learning_rates.restore)
     best = Best(options.best, options.patience, context.say)

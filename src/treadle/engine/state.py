@@ -15,7 +15,7 @@ from treadle._torch import eager
 from treadle.data.rng import rng_restorer
 from treadle.engine.backend.device import is_spread
 from treadle.engine.context import Resume
-from treadle.engine.modes import left_in_eval, modes_kept, with_modes
+from treadle.engine.modes import holds_trained, is_pretrained, left_in_eval, modes_kept, with_modes
 from treadle.engine.state_io import everything, load_optimizer, put, refill, take, to_device_of
 from treadle.errors import UsageError
 from treadle.metrics.values import Carry, Values
@@ -37,6 +37,8 @@ class State:
             if not isinstance(part, nn.Module | Optimizer):
                 raise UsageError(f"{name!r} is no module or optimizer, so it belongs in the ChainMap's first dict")
         self.carried: set[str] = set()
+        self.in_eval: dict[str, nn.Module] = {}
+        """Pretrained models that are frozen, and so were left in eval mode."""
         self.initial = dict(first)
         self.originals = self.of_type(object)
         self._shapes = {key: buffer.shape for key, buffer in self.named_buffers().items()}
@@ -123,20 +125,31 @@ class State:
     @contextmanager
     def training(self, switches: bool, inside: bool) -> Iterator[list[str]]:
         """Yields the modules that it has put in train mode. Modes and frozen parameters are as before afterwards."""
-        trained, parameters = set(self.trained() if self.optimizers else ()), self.parameters()
+        parameters = self.parameters()
         before = [parameter.requires_grad for parameter in parameters.values()]
         with modes_kept(list(self.modules.values())):
-            switched: dict[str, nn.Module] = {}
-            for name, module in self.modules.items() if switches else ():
-                switched |= left_in_eval(name, module, trained, inside)
-            for part in [*switched.values(), *with_modes(self.optimizers.values())]:
-                part.train()
+            for name, module in self.modules.items() if switches and self.optimizers else ():
+                self.in_eval |= left_in_eval(name, module, inside)
+            switched = self.switch_to_train()
+            # Only a pretrained model is in eval mode by nobody's choice, so only that follows when it is unfrozen.
+            self.in_eval = {key: part for key, part in self.in_eval.items() if inside and is_pretrained(part)}
+            for optimizer in with_modes(self.optimizers.values()):
+                optimizer.train()
             self._flags_on_entry = self._flags()
             try:
-                yield list(switched)
+                yield switched
             finally:
                 for parameter, requires_grad in zip(parameters.values(), before, strict=True):
                     parameter.requires_grad = requires_grad
+
+    def switch_to_train(self) -> list[str]:
+        """Put those of `in_eval` in train mode that now hold trained parameters. Returns their names."""
+        thawed = {key: part for key, part in self.in_eval.items() if any(p.requires_grad for p in part.parameters())}
+        trained = set(self.trained() if thawed else ())
+        names = [key for key, part in thawed.items() if holds_trained(part, trained)]
+        for name in names:
+            self.in_eval.pop(name).train()
+        return names
 
     def modes(self) -> dict[str, bool]:
         return {key: part.training for key, part in self.submodules().items()}
@@ -162,7 +175,7 @@ class State:
         def undo() -> None:
             restore_rng()
             for part, own in zip(parts, attributes, strict=True):
-                vars(part).update(own)
+                refill(vars(part), own)
             for part, name, buffer, copy in copies:
                 setattr(part, name, refill(buffer, copy))
 
@@ -183,10 +196,12 @@ class State:
             "buffers": self.unlisted_buffers(),
             "reshaped": self.reshaped(),
             "carried": self.carried,
+            "in_eval": list(self.in_eval),
         }
 
     def load_state_dict(self, state: dict[str, Any], resume: Resume) -> None:
         self.carried = state["carried"]
+        self.in_eval = {key: part for key, part in self.in_eval.items() if key in state.get("in_eval", ())}
         self._shapes = {key: shape for key, shape in self._shapes.items() if key not in state["reshaped"]}
         parts, known = self.submodules(), self.of_type(Tensor) | self.parameters()
         for key, parameter in self.parameters().items():

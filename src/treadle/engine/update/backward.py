@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from treadle._torch import eager
 from treadle.engine.backend.device import HALF_TYPES, autocast, scalar
 from treadle.engine.context import Context
-from treadle.engine.counts import Counts, Watcher, denominator_in_graph
+from treadle.engine.counts import Counts, Watcher, denominators_in_graph
 from treadle.engine.update.all_reduce import AllReduce
 from treadle.engine.update.checks import Checks, LossScaler
 from treadle.engine.update.gradients import gradients_of, scale_
@@ -51,10 +51,9 @@ def forward(loss: Loss, batch: Any, device_type: str, half: torch.dtype | None, 
         with autocast(device_type, half), nullcontext() if counts is None else counts:
             values = as_values(loss(batch))
     objective, count = loss_parts(values)
-    denominators = {} if counts is None else counts.denominators(values)
-    for name, value in values.items() if counts is None and not joined else ():
-        if getattr(value, "grad_fn", None) is not None and (own := denominator_in_graph(value)) is not None:
-            denominators[name] = own
+    denominators = (
+        counts.denominators(values) if counts is not None else {} if joined else denominators_in_graph(values)
+    )
     if count is not None:
         if joined:
             return Pass(values, denominators, objective, True, count)
@@ -90,6 +89,7 @@ class Backward:
         self._forward = context.timer.timed("forward", forward)
         self._backward = context.timer.timed("backward", self._run_backward)
         self._has_others: bool | None = None  # whether the loss reaches parameters that must get no gradient
+        self._targets_per_sample: float | None = None
         self.eager_only = ""
         """Why the passes so far rule out compiling."""
 
@@ -106,10 +106,14 @@ class Backward:
             return [self._add(graph, loss, pieces[0][0], parameters, False, (1, 1), None, None)], None
         all_reduce, nominal, passes = AllReduce(parameters, ranks) if ranks.size > 1 else None, self._plan.nominal, []
         watcher = Watcher()
+        if ranks.size == 1:  # on several, only the steps before can show that ranks may differ
+            self._targets_per_sample = None
         for index, (batch, samples) in enumerate(pieces, 1):
             real, last = samples != 0, all_reduce if overlaps and index == len(pieces) else None
             weights = (real / nominal, (samples or 0) / nominal)
-            counts = Counts() if graph else watcher.counts_for(batch, samples)  # a graph shows the watcher nothing
+            counts = (
+                Counts(samples) if graph else watcher.counts_for(batch, samples)
+            )  # a graph shows the watcher nothing
             found = self._add(graph if real else None, loss, batch, parameters, True, weights, counts, last)
             passes.append(found)
             if real:
@@ -166,8 +170,11 @@ class Backward:
         found = self._forward(loss, batch, self._device, self._half, joined, counts)
         torch.clear_autocast_cache()  # inside the user's own autocast, stale copies of the weights would stay
         values, objective = {name: frozen(value) for name, value in found.values.items()}, found.objective
-        if counts and counts.trusted_library:
-            self.eager_only = "a Transformers model with several losses is not compiled where batches are joined"
+        if counts and counts.eager_only:
+            self.eager_only = "a graph could not tell what this sum of losses is a mean over"
+        if counts and (share := counts.targets_per_sample(found.values["loss"])) is not None:
+            self._checks.count_is_known(doubt=self._targets_per_sample not in (None, share))
+            self._targets_per_sample = share
         if objective.requires_grad and parameters:
             seed = seed_of(found, joined, weights)
             seed = seed * self._scaler.scale if self._scaler else seed
