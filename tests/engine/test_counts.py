@@ -43,8 +43,9 @@ KNOWN = {
     "over all positions": lambda logits, y: flat(logits, y, reduction="none").square().mean(),
     "divided by hand": lambda logits, y: flat(logits, y, reduction="sum") / (y >= 0).sum(),
     "masked by hand": lambda logits, y: (
-        (flat(logits, y.abs() % 4, reduction="none") * (y.flatten() >= 0)).sum() / int((y >= 0).sum())
+        (flat(logits, y.abs() % 4, reduction="none") * (y.flatten() >= 0)).sum() / max(1, int((y >= 0).sum()))
     ),
+    "clamped": lambda logits, y: flat(logits, y, reduction="sum") / (y >= 0).sum().clamp(min=1),
     "two views": lambda logits, y: flat(logits, y) + flat(2 * logits, y),
     "one label a sample": lambda logits, y: F.cross_entropy(logits[:, 0], y[:, 1]),
 }

@@ -27,6 +27,7 @@ def _functions(*names: str) -> set[Any]:
 
 DIVIDING, ADDING, STACKING = _functions("div", "truediv"), _functions("add", "sub"), _functions("stack")
 AVERAGING, SUMMING, SELECTING = _functions("mean"), _functions("sum"), _functions("getitem", "masked_select")
+MULTIPLYING = _functions("mul")
 SCALING = _functions("mul", "neg", "squeeze", "view", "reshape", "contiguous", "clone", "detach", "item", "to", "type")
 SCALING |= _functions("float", "double", "half", "bfloat16", "cpu") | DIVIDING | AVERAGING | SUMMING
 SCALING_NODES = {"MulBackward0", "MulBackward1", "DivBackward0", "DivBackward1", "ToCopyBackward0", "CloneBackward0"}
@@ -119,11 +120,15 @@ class Counts(TorchFunctionMode):
         kind, count, single = OTHER, first.count, getattr(result, "ndim", 0) == 0
         leads = torch.is_tensor(args[0]) and self._find(args[0]) is not None
         if max(kinds) == EACH and single:
-            kind, count = MEAN if function in AVERAGING else TOTAL if function in SUMMING else OTHER, given[0].numel()
+            kind = MEAN if function in AVERAGING else TOTAL if function in SUMMING else OTHER
+            count = count if kind == TOTAL and given[0].numel() else given[0].numel()
         elif max(kinds) == EACH:
             kind = EACH if function in SELECTING or any(each.numel() == result.numel() for each in given) else OTHER
+            if function in MULTIPLYING and len(given) == 2 and len(origins) == 1:  # by a mask, which may leave nothing
+                count = count * _number(given[self._find(given[0]) is not None].any())
         elif kinds == [TOTAL] and function in DIVIDING and leads and len(args) == 2 and _is_count(args[1]):
-            kind, count = MEAN, _number(args[1]) if torch.is_tensor(args[1]) else args[1]
+            divisor = _number(args[1]) if torch.is_tensor(args[1]) else args[1]
+            kind, count = MEAN, divisor * ((divisor != 1) | (count != 0))  # with no target, a 1 only avoids 0 / 0
         elif len(kinds) == 1 and single and function in SCALING:
             kind = first.kind
         elif min(kinds) >= MEAN:

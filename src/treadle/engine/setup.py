@@ -160,7 +160,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     finish = Finish(context, options.patience, progress, folder, console, status, logger, saver, ema, best, stop)
     finish.recall(saved.shared if saved else None, bool(saved and saved.passed_over), feed.epoch)
     data_wait = DataWait(feed)
-    next_batch, ends_epoch = (timer.timed("data", read) for read in (feed.next, feed.ends_epoch))
+    next_batch, ends_epoch = timer.timed("data", feed.next), timer.timed("data", feed.ends_epoch)
     log, zipped = timer.timed("logging", logger.log), isinstance(feed.source, Zip)
     actions = Actions(updates.run, log, state.carry, ends_epoch, hooks.reseed_after_loading, zipped)
     return Parts(

@@ -51,11 +51,11 @@ class AllReduce:
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(on_ready))
             yield
 
-    def finish(self, total: Tensor, count: Any) -> tuple[Tensor, Tensor]:
+    def finish(self, total: Any, count: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         """Leave the summed gradients in `.grad`, and return the sums of the loss's total and count."""
         parameters = [parameter for bucket in self._buckets for parameter in bucket]
         wide = any(parameter.dtype is torch.float64 for parameter in (*parameters, *self._sharded))
-        tail = torch.stack([scalar(n, total.device, torch.float64 if wide else torch.float32) for n in (total, count)])
+        tail = torch.stack([scalar(n, device, torch.float64 if wide else torch.float32) for n in (total, count)])
         # The two numbers ride with the last bucket, unless its type is too coarse for a count.
         if not parameters or (parameters[-1].dtype, parameters[-1].device) != (tail.dtype, tail.device):
             self._buckets.append([])

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from treadle._torch import eager
-from treadle.engine.backend.device import HALF_TYPES, autocast, scalar
+from treadle.engine.backend.device import HALF_TYPES, autocast
 from treadle.engine.context import Context
 from treadle.engine.counts import Counts, Watcher, denominators_in_graph
 from treadle.engine.update.all_reduce import AllReduce
@@ -67,8 +67,12 @@ def seed_of(found: Pass, joined: bool, weights: Any) -> Any:
     """The gradient that a backward pass starts from. The weights are those of one count, and of all the samples."""
     if found.is_total or not joined:
         return weights[0]
-    count = found.count.to(found.objective.dtype) if isinstance(found.count, Tensor) else found.count
-    return weights[1] if count is None else weights[0] * count
+    return weights[1] if found.count is None else weights[0] * _widened(found.count, found.objective)
+
+
+def _widened(count: Any, loss: Tensor) -> Any:
+    """An integer tensor would divide in float32, whatever the loss. Half precision cannot hold a count."""
+    return count.to(torch.promote_types(loss.dtype, torch.float32)) if isinstance(count, Tensor) else count
 
 
 def mean_of(found: Pass) -> Tensor:
@@ -137,8 +141,8 @@ class Backward:
                 own, mean = self._local(own), self._local(mean_of(found))
                 total, count = total + (mean if found.is_total else mean * own), count + own
         if all_reduce:
-            total, count = map(self._local, all_reduce.finish(scalar(total, device), count))
-        count = count.to(passes[0].objective.dtype) if isinstance(count, Tensor) else count  # which may be float64
+            total, count = map(self._local, all_reduce.finish(total, count, device))
+        count = _widened(count, passes[0].objective)
         factor = self._plan.nominal / (nonzero(count) * scale)  # the passes have divided by the usual count
         if isinstance(factor, Tensor) or factor != 1:
             scale_(gradients_of(parameters), factor)

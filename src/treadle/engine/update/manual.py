@@ -88,8 +88,8 @@ class ManualStep:
     def _all_reduce(self, step: StepRecord, loss: Any) -> Tensor:
         samples, every = 1 if step.samples is None else step.samples, self._fused.every
         scale_(gradients_of(every), samples)
-        total = scalar(0 if loss is None else loss, self._context.device) * samples
-        total, count = AllReduce(self._fused.trainable, self._context.ranks).finish(total, samples)
+        all_reduce, loss = AllReduce(self._fused.trainable, self._context.ranks), 0 if loss is None else loss
+        total, count = all_reduce.finish(loss * samples, samples, self._context.device)
         scale_(gradients_of(every), 1 / count)
         return total / count
 
