@@ -8,18 +8,16 @@ from torch.utils.data import DataLoader
 from treadle.data.adapters import Zip
 from treadle.data.arrays import Arrays
 from treadle.data.base import Reading, Source
+from treadle.data.batches import leaves
 from treadle.data.datasets import Indexed
 from treadle.data.streams import Stream
-from treadle.trees import walk
 
 
 def remedy(source: Source, reading: Reading) -> str:
     if isinstance(source, Zip):
         return " ".join(dict.fromkeys(remedy(each, reading) for each in source.sources))
     if isinstance(source, Arrays):
-        maps: list[bool] = []
-        walk(lambda leaf: maps.append(isinstance(leaf, np.memmap)), source.data)
-        if any(maps):
+        if any(isinstance(leaf, np.memmap) for leaf in leaves(source.data)):
             return "Read the memory map into memory, move its file to a faster disk, or read it with shuffle=False."
         return "Cutting the batches is what takes the time: keep the data in contiguous tensors of a small type."
     if isinstance(source, Indexed):

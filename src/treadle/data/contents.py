@@ -3,6 +3,7 @@
 No sample is fetched. What differs between honest reruns is left out: caches, scalars, and where files lie.
 """
 
+import gc
 import math
 import mmap
 from abc import abstractmethod
@@ -84,7 +85,13 @@ def sample_of(batch: Any) -> str:
 
 def contents(data: Any, hashed: Hashed | None = None, ordered: bool = True) -> dict[str, Any]:
     """Unless `ordered`, the order of distinct rows does not count, since a resume puts it back."""
-    return _Hasher([] if hashed is None else hashed, ordered).facts(data, 0)
+    collecting = gc.isenabled()
+    gc.disable()  # it would walk the user's rows again and again
+    try:
+        return _Hasher([] if hashed is None else hashed, ordered).facts(data, 0)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class _Hasher:
@@ -200,7 +207,11 @@ def _samplers_of(loader: Any) -> dict[str, Any]:
     for holder in [SimpleNamespace(sampler=loader.sampler, batch_sampler=loader.batch_sampler), *holders]:
         for name, value in () if is_machinery(holder) or isinstance(holder, Dataset) else uncached(holder).items():
             with suppress(TypeError, ValueError, RuntimeError):  # it holds something else
-                if value is not loader.dataset and getattr(value, "ndim", 1) and len(numbers := _numbers_in(value)):
+                if (
+                    value is not loader.dataset
+                    and getattr(value, "ndim", None) != 0
+                    and len(numbers := _numbers_in(value))
+                ):
                     found.setdefault(name, []).append(np.sort(numbers) if numbers.dtype.kind in "iu" else numbers)
     ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
     hashes = {name: fingerprint(numbers) for name, numbers in found.items()}
