@@ -737,3 +737,32 @@ def test_the_compiler_is_imported_only_to_compile_and_a_torch_without_a_name_tra
     lines = python(WITHOUT_A_NAME).communicate()[0].splitlines()
     assert len(lines) == 2
     assert all(line.startswith(f"3 torch {torch.__version__} lacks") and "reset_code" in line for line in lines)
+
+
+ON_TWO_RANKS = """
+import os
+from contextlib import suppress
+from engine.test_compile import *
+from harness import crash_at
+
+def go(run, hook=(), fails=True):
+    FAILURES[:] = [None] * 3 + [torch.OutOfMemoryError()] if fails and os.environ["RANK"] == "1" else []
+    return train(run, table(48), loss=marked, model=net(), steps=6, save=6, compile=True, hooks=hook)
+
+def marked(model, batch):
+    return fragile_if_compiled(model, batch) * (1.01 if torch.compiler.is_compiling() else 1)
+
+straight = go("straight")
+with suppress(Crash):
+    go("stopped", crash_at(5))
+assert_identical(straight, go("stopped", fails=False))
+assert [(each["rank"], each["step"]) for each in straight[2].plan["fallbacks"]] == [(1, 3)]
+"""
+
+
+def test_a_fallback_on_another_rank_alone_is_stored_and_taken_again():
+    flags = ["--nproc-per-node", "2", "--local-addr", "127.0.0.1", "--rdzv-backend", "c10d"]
+    flags += ["--rdzv-endpoint", "127.0.0.1:0", "--no-python", sys.executable, "-c", ON_TWO_RANKS]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    subprocess.run([sys.executable, "-m", "torch.distributed.run", *flags], env=environment, check=True, timeout=300)

@@ -15,6 +15,7 @@ SETTINGS = {
     "fallback_random": True,  # the same draws as eager's
     "size_asserts": True,  # a library's result in an unforeseen layout may be too faint a fault for the comparison
     "triton.cudagraphs": False,
+    "triton.autotune_pointwise": True,
     "cpp_wrapper": False,
     "graph_partition": False,
     "deterministic": False,
@@ -37,9 +38,10 @@ def missing_compiler(device: torch.device) -> str | None:
 def generate_code(
     graph: Any, inputs: list[Any], deterministic: bool, settings: Any = None, decompositions: Any = None
 ) -> Callable[..., Any]:
-    settings = SETTINGS | {"deterministic": deterministic} | (settings or {})
-    code: Any = compile_fx(graph, inputs, config_patches=settings, decompositions=decompositions)
-    return code  # type: ignore[no-any-return]
+    # A kernel that is picked by timing may be another, and round otherwise, in the process that resumes.
+    own = SETTINGS | {"deterministic": deterministic, "triton.autotune_pointwise": not deterministic}
+    code: Any = compile_fx(graph, inputs, config_patches=own | (settings or {}), decompositions=decompositions)
+    return code
 
 
 def settings_kept() -> Any:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from treadle.trees import tensors_in
 ALWAYS_BACKED_UP = 16 << 20  # bytes
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+@torch.compiler.allow_in_graph
 def mark_gradients(gradients: list[Any]) -> None:
     """Tells which of a graph's outputs are the gradients. All that follows it is the optimizer's step."""
 
@@ -151,7 +151,7 @@ def _split(graph: GraphModule) -> tuple[Any, dict[int, int]]:
     """A copy without the optimizer's step, and for each parameter's place its gradient's among the outputs."""
     reference, gradients = copy.deepcopy(graph), {}
     for mark in graph.graph.find_nodes(op="call_function", target=mark_gradients):
-        nodes, outputs = list(graph.graph.nodes), list(graph.graph.output_node().args[0])
+        nodes, outputs = list(graph.graph.nodes), list(cast(Any, graph.graph.output_node().args[0]))
         gradients = {place: outputs.index(node) for place, node in enumerate(mark.args[0]) if node is not None}
         for node in reversed(list(reference.graph.nodes)[nodes.index(mark) : -1]):
             if not node.users:

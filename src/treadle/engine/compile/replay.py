@@ -53,7 +53,7 @@ class Replay:
         copies = {index: torch.empty_like(each) for index, each in enumerate(outputs) if index not in lent}
         with torch.no_grad():
             if self._copied:
-                foreach_copy_(*([tensors[index] for index in self._copied] for tensors in (capture.inputs, inputs)))
+                foreach_copy_([capture.inputs[i] for i in self._copied], [inputs[i] for i in self._copied])
             capture.graph.replay()
             foreach_copy_([*copies.values()], [outputs[index] for index in copies])
         eager.increment_version([inputs[index] for index in self._written])

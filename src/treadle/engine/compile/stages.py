@@ -56,7 +56,7 @@ def stages(loss: Loss, batch: Any, work: Work, numbers: Tensor) -> Outcome | Non
             if work.clip is not None:
                 gradients = [g if g is None else g * clip_factor(norm, work.clip) for g in gradients]
         mark_gradients(gradients)
-        if work.groups:
+        if work.groups and norm is not None:
             good, first = (norm + found.objective).isfinite(), 0
             for index, group in enumerate(work.groups):
                 traced_step(group, gradients[first : first + len(group.parameters)], numbers[index], good)
