@@ -113,6 +113,9 @@ def compare_with_plain(program, device, result, order, rng_states):
     unit, units = rounding_of(program)
     allowed = {name: unit * units * value.abs().max().item() for name, value in expected.items()}
     allowed |= {name: 0 for name in expected if name.startswith(("step of", "passes")) or "num_batches" in name}
+    if device != "cpu" and unit > 2**-53:  # CUDA's fused Adam takes 1 - 0.999 in float32, which is off by 1.3e-5
+        for name in (name for name in allowed if "avg_sq" in name):
+            allowed[name] += 2**-16 * expected[name].abs().max().item()
     found = distances("plain loop", numbers_of(result), expected)
     for attempt in range(JITTERED_RUNS + 1):
         if not (wrong := [name for name in found if not found[name] <= allowed[name]]):

@@ -162,3 +162,15 @@ def test_a_recurrent_layers_own_dropout_resumes():
 def test_speed_that_is_left_unused_is_mentioned(keywords, hint):
     log = (train("run", model=pooled(), device="cuda", steps=1, **keywords)[2].path / "log.txt").read_text()
     assert [each for each in ('"tf32"', "channels_last=True") if each in log] == [hint] * bool(hint)
+
+
+def test_a_run_inside_a_run_leaves_attention_to_the_outer_one(monkeypatch):
+    def inner(step):
+        train(False, device="cuda", steps=1)
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    seen = []
+    for _ in range(2):  # torch would refuse to override a kernel that the first had not given back
+        train(False, device="cuda", steps=2, hooks=inner)
+    assert seen == [False] * 4 and torch.backends.cuda.cudnn_sdp_enabled()

@@ -16,6 +16,7 @@ from treadle._torch import eager
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # of mallopt
 NOT_DETERMINISTIC = "does not have a deterministic implementation"
 _heap_users: list[None] = []
+_attention_overrides: list[torch.library.Library] = []
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def configured(device: torch.device, deterministic: bool, threads: int, say: Cal
             exits.enter_context(determinism(True))
         if deterministic and device.type != "cpu":
             exits.enter_context(_alerts_said(say))
-        if deterministic and device.type == "cuda":
+        if deterministic and device.type == "cuda" and not _attention_overrides:  # else an outer run has them
             exits.enter_context(_deterministic_attention())
         yield
 
@@ -68,11 +69,13 @@ def _deterministic_attention() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
         for name in eager.ATTENTION_BACKWARD if torch.backends.cuda.is_built() else ():
             library.impl(name, partial(strictly, torch.library.get_kernel(name, "CUDA")), "CUDA", with_keyset=True)
+    _attention_overrides.append(library)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it has no deterministic form
     try:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
+        _attention_overrides.clear()
         del library  # which takes its kernels back
 
 
