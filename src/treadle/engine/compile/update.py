@@ -71,7 +71,7 @@ class CompiledUpdate:
             self._whole = self._work._replace(parameters=fused.trainable, groups=fused.groups, clip=self._update.clip)
         for parameter in fused.every:
             parameter.grad = None
-        return self._run_update(step, loss, batch, self._whole, fused.numbers())  # type: ignore[no-any-return]
+        return self._run_update(step, loss, batch, self._whole, fused.numbers())
 
     def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
         """A batch that runs eagerly cannot use a CUDA graph's pool, and may need its memory."""
@@ -105,7 +105,7 @@ class CompiledUpdate:
             else:
                 outcome = self._missed(*arguments)
             self._calls += outcome is not None
-            return outcome  # type: ignore[no-any-return]
+            return outcome
         except Exception as error:  # if the loss is at fault, the eager call raises it with a plain traceback
             why, cause = reason_for(error), dynamo.cause_of(error)
             # A stored graph must be had again. Any other error may be the loss's own.
