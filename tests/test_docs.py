@@ -46,7 +46,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_reference_has_every_public_name_with_its_signature():
-    listed = {"treadle": {}, "vision": {}}
+    listed = {"treadle": {}, "vision": {}, "hf": {}}
     for line in (TOP / "docs/api.md").read_text().splitlines():
         for name, signature in (
             re.findall(r"`(\w+\.?)(\(.*?\))?`", line.split("|")[1]) if line.startswith("| `") else ()
@@ -57,7 +57,8 @@ def test_the_reference_has_every_public_name_with_its_signature():
                 names[name] = signature
     assert sorted(listed["treadle"]) == treadle.__all__
     assert sorted(listed["vision"]) == sorted(name for names in vision._EXPORTS.values() for name in names)
-    for module, names in ((treadle, listed["treadle"]), (vision, listed["vision"])):
+    assert sorted(listed["hf"]) == treadle.hf.__all__
+    for module, names in ((treadle, listed["treadle"]), (vision, listed["vision"]), (treadle.hf, listed["hf"])):
         for name, signature in names.items():
             if signature:
                 real = inspect.signature(getattr(module, name)).parameters.values()

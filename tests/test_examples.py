@@ -80,6 +80,39 @@ def test_finetuning_weighs_tokens_alike_and_leaves_the_base_alone():
         assert torch.equal(now.cpu(), was) != name.startswith("transformer.h.5."), name
 
 
+def test_lora_learns_the_replies_and_from_pretrained_reads_it():
+    script = resumed("lora", crash=16, saved=15)
+    run, losses = script["run"], []
+    for sample in script["samples"][160:]:
+        ids, labels = torch.tensor(sample["input_ids"]), torch.tensor(sample["labels"][1:])
+        with torch.no_grad():
+            logits = script["tuned"](ids[None]).logits[0, :-1]
+        losses += F.cross_entropy(logits, labels, reduction="none")[labels != -100].tolist()
+    scores = [row["valid/loss"] for row in run.history if "valid/loss" in row]
+    assert min(scores) == pytest.approx(statistics.fmean(losses), rel=1e-3)
+    assert min(scores) < scores[0] / 10
+    assert script["answer"] == "Cancel coffee and sugar.\nNo coffee and sugar will be sent."
+
+
+def test_text_classification_gives_the_f1_of_all_messages():
+    script = resumed("text_classification", crash=11, saved=10)
+    scores = [row["valid/f1"] for row in script["run"].history if "valid/f1" in row]
+
+    @torch.no_grad()
+    def macro_f1(model):
+        pairs = [(model(torch.tensor([row["input_ids"]])).logits.argmax(), row["labels"]) for row in script["valid"]]
+        found, true = torch.tensor(pairs).T
+        each = [2 * ((found == k) & (true == k)).sum() / ((found == k).sum() + (true == k).sum()) for k in range(3)]
+        return sum(each).item() / 3
+
+    torch.manual_seed(0)
+    untrained = type(script["best"]).from_pretrained(script["NAME"], num_labels=3)
+    assert scores[0] == pytest.approx(macro_f1(untrained), rel=1e-5)
+    assert max(scores) == pytest.approx(macro_f1(script["best"]), rel=1e-5)
+    assert scores[0] < 0.6 and max(scores) > 0.95
+    assert script["intent"] == "delivery"
+
+
 def test_diffusion_logs_pictures_of_the_digits_asked_for():
     run = checked("diffusion", 300, 250)["run"]
     logged = {row["step"]: row["valid/drawn"]["image"] for row in run.history if "valid/drawn" in row}

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from treadle import hf
     from treadle.catalog.table import table
     from treadle.data.adapters import Zip
     from treadle.data.base import Reading, Source
@@ -77,6 +78,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "hf":  # not in `__all__`, since it needs an extra
+        return import_module("treadle.hf")
     if name not in _HOMES:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"treadle.{_HOMES[name]}"), name)

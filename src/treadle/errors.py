@@ -11,6 +11,7 @@ EXTRAS = {
     "ray": ["ray"],
     "optuna": ["optuna"],
     "driving": ["highway-env>=1.12"],
+    "hf": ["transformers>=5.27", "peft"],
     "hub": ["huggingface-hub"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],

@@ -16,6 +16,7 @@ import treadle
 from treadle.cli import main
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+NEED_THE_NETWORK = ("finetune", "lora", "text_classification")
 CELLS = "--layers 3 --batch-size 8 --train-size 96 --valid-size 8 --epochs 1"
 RECIPES = {
     "classify": "classify --width 4 --batch-size 16 --steps 6 --valid-size 32",
@@ -86,7 +87,7 @@ def test_a_recipe_does_not_wait_needs_no_float64_and_resumes(recipe, monkeypatch
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(path.name, marks=[simulated_only] * (path.stem == "finetune"))  # it needs the network
+        pytest.param(path.name, marks=[simulated_only] * (path.stem in NEED_THE_NETWORK))
         for path in sorted([*EXAMPLES.glob("*.py"), *EXAMPLES.glob("*.ipynb")])
     ],
 )

@@ -102,6 +102,13 @@ def has_hooks(module: nn.Module) -> bool:
     return False
 
 
+def module_hooks(module: nn.Module) -> list[Any]:
+    """Its own hooks. None stands for what else may run around `forward`, as after `module.compile()`."""
+    own, unknown = vars(module), {0: None}
+    hooks = [hook for name in _MODULE_HOOKS for hook in own.get(f"_{name}", unknown).values()]
+    return [*hooks, None] if own.get("_compiled_call_impl") else hooks
+
+
 def step_is_watched(optimizer: Optimizer) -> bool:
     """Whether anything but the engine's own hook and torch's schedulers expects `step` to be called."""
     replaced = vars(optimizer).get("step")
