@@ -64,8 +64,9 @@ def test_a_model_spread_over_devices(layout, keywords):
 
 
 @two_gpus
-def test_a_model_on_the_second_gpu():
-    assert_trains_in_place(lambda: net().to("cuda:1"), net, loss)
+@pytest.mark.parametrize("device", [None, "auto"])
+def test_a_model_on_the_second_gpu(device):
+    assert_trains_in_place(lambda: net().to("cuda:1"), net, loss, device=device)
     assert torch.cuda.current_device() == 0
 
     def noisy(run, hook=()):

@@ -16,6 +16,8 @@ ANY_LAYOUT = (
     *(nn.BatchNorm2d, nn.Identity, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d),
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.ELU, nn.Tanh, nn.Sigmoid, nn.Hardswish),
 )
+RESNETS = "torchvision.models.resnet"
+BLOCKS = (f"{RESNETS}.BasicBlock", f"{RESNETS}.Bottleneck")
 
 
 @contextmanager
@@ -61,18 +63,30 @@ def _convert_if_hidden(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any,
 
 
 def _hides_layout(module: nn.Module) -> bool:
-    """Whether it is torch's own layers from a convolution to a Flatten, so that no other code sees their outputs."""
+    """Whether it is known layers from a convolution to a flatten, so that no other code sees their outputs."""
+    if _name(module) == f"{RESNETS}.ResNet" and not vars(module).keys() & {"forward", "_forward_impl"}:
+        return all(_takes_any_layout(layer) for name, layer in module.named_children() if name != "fc")
     layers = _layers(module) if type(module) is nn.Sequential else []
     for layer in layers if layers and type(layers[0]) in CONVOLUTIONS else ():
-        if eager.has_hooks(layer) or "forward" in vars(layer):
-            return False
-        if type(layer) not in ANY_LAYOUT:
-            return type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
+        if not _takes_any_layout(layer):
+            return type(layer) is nn.Flatten and _is_stock(layer) and (layer.start_dim, layer.end_dim) == (1, -1)
     return False
 
 
+def _takes_any_layout(layer: nn.Module) -> bool:
+    if type(layer) is nn.Sequential or _name(layer) in BLOCKS:
+        return _is_stock(layer) and all(map(_takes_any_layout, layer.children()))
+    return type(layer) in ANY_LAYOUT and _is_stock(layer)
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    return not eager.has_hooks(layer) and "forward" not in vars(layer)
+
+
+def _name(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
 def _layers(sequential: Any) -> list[nn.Module]:
-    nested = [
-        _layers(part) if type(part) is nn.Sequential and not eager.has_hooks(part) else [part] for part in sequential
-    ]
+    nested = [_layers(part) if type(part) is nn.Sequential and _is_stock(part) else [part] for part in sequential]
     return [layer for layers in nested for layer in layers]

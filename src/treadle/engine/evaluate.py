@@ -224,8 +224,9 @@ def predict(
 @contextmanager
 def _scorer(model: nn.Module, sources: Iterable[Source], options: Options) -> Iterator[tuple[Scorer, Ranks]]:
     placed = devices.accelerator_of(chain(model.parameters(), model.buffers()), by_rank=False)
-    device = devices.pick_device(options.device or placed or "cpu")
-    if options.device is not None and not devices.is_spread(model):
+    named = None if placed and options.device == "auto" else options.device
+    device = devices.pick_device(named or placed or "cpu")
+    if named is not None and not devices.is_spread(model):
         model.to(device)
     ranks, precision = Ranks(device), devices.pick_precision(options.precision, device)
     reading = Reading(

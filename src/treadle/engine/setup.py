@@ -92,7 +92,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         exits.callback(source.close)
 
     plan = ranks.on_rank0(lambda: plan_of(context, options, folder.previous))
-    state.move(device, named=options.device is not None or ranks.size > 1)
+    state.move(device, named=options.device not in (None, "auto") or ranks.size > 1)
     switched = exits.enter_context(state.training(not options.keep_modes, plan["switches_inside"]))
     of_loss = dict(loss.named_modules(prefix="(loss)")) if isinstance(loss, torch.nn.Module) else {}
     attributes = Attributes(lambda: state.submodules() | of_loss)
@@ -171,7 +171,8 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
 
 def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, Folder, Console]:
     """Take the device and the folder. What the run left open the first time stays as it was settled then."""
-    device = devices.pick_device(options.device or devices.accelerator_of(state.parameters().values(), by_rank=True))
+    named = None if options.device == "auto" else options.device
+    device = devices.pick_device(named or devices.accelerator_of(state.parameters().values(), by_rank=True))
     ranks, where = Ranks(device), options.run
     ranks.forget_failure()
     console = exits.enter_context(closing(Console(options.quiet or ranks.rank > 0)))
