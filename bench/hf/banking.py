@@ -50,7 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="holds banking77/train.csv and test.csv")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--lr", type=float, default=2e-4, help="the new head's is 20 times this")
     parser.add_argument("--trainers", nargs="+", choices=trainers, default=list(trainers))
     parser.add_argument("--smoke", action="store_true", help="a hundredth of the data")
