@@ -88,7 +88,8 @@ def can_pack(family: Family, config: Any, longest: int) -> bool:
 def is_unmodified(model: nn.Module) -> bool:
     """Whether only the libraries' code runs. Anyone else's might read padding, or expect the batch's shape."""
     modules: list[Any] = list(model.modules())
-    code = [each for kind in set(map(type, modules)) for each in (kind, kind.forward)]
+    kinds: set[Any] = set(map(type, modules))
+    code = [*kinds, *(kind.forward for kind in kinds)]
     for module in modules:
         code += eager.module_hooks(module)
         if "forward" in (own := vars(module)):
