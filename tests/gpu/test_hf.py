@@ -6,7 +6,9 @@ from hf_models import outcome, own_loss, padded, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treadle
+from treadle.hf.families import IS_KNOWN_VERSION
 
+pytestmark = pytest.mark.skipif(not IS_KNOWN_VERSION, reason="this Transformers takes the plain way")
 WIDE = {"hidden_size": 1536, "num_hidden_layers": 1}
 
 

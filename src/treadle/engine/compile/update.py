@@ -75,10 +75,19 @@ class CompiledUpdate:
 
     def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
         """A batch that runs eagerly cannot use a CUDA graph's pool, and may need its memory."""
-        if not POOLS or all(samples != 0 and shapes.covers(self._plan, batch) for batch, samples in pieces):
-            return passes(pieces)
+        plan, others = self._plan, self._plan.others
+
+        def counted_once(given: list[Piece]) -> Any:
+            try:
+                return passes(given)
+            except Exception:  # a pass that is repeated must not make its shape look more common
+                plan.others = min(plan.others, others)
+                raise
+
+        if not POOLS or all(samples != 0 and shapes.covers(plan, batch) for batch, samples in pieces):
+            return counted_once(pieces)
         undo = self._snapshot()
-        return retried_without_pools(lambda given: passes([(clone_batch(b), n) for b, n in given]), pieces, undo)
+        return retried_without_pools(lambda given: counted_once([(clone_batch(b), n) for b, n in given]), pieces, undo)
 
     def _run(self, step: int, loss: Loss, batch: Any, work: Work, numbers: Numbers) -> Outcome | None:
         plan, due = self._plan, self._due

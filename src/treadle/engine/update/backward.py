@@ -78,7 +78,7 @@ def _widened(count: Any, loss: Tensor) -> Any:
 def mean_of(found: Pass) -> Tensor:
     """A batch that is all masked has a mean of NaN, which is no fault: it counts for nothing."""
     if isinstance(found.count, Tensor):
-        return torch.where(found.count == 0, 0, found.objective)
+        return torch.where(found.count.bool(), found.objective, found.count)
     return torch.zeros_like(found.objective) if found.count == 0 else found.objective
 
 

@@ -25,7 +25,7 @@ class Checks:
         self.one, self._found = scalar(1, device), scalar(0, device)
         self.skip = None if self.immediate else self._found
         """On an accelerator, the flag that makes a fused optimizer leave the weights alone."""
-        self._bad_steps = torch.zeros((), dtype=torch.int32, device=device)
+        self._bad_steps = scalar(0, device)
         self._unknown_count: Any = False
 
     def finite(self, step: int, loss: Tensor | None, gradients: list[Tensor], norm: Tensor | None) -> None:
@@ -52,7 +52,7 @@ class Checks:
 
     def end_step(self) -> None:
         if not self.immediate:
-            self._bad_steps += self._found.int()  # the flag stays up, so this counts from the first bad step
+            self._bad_steps += self._found  # the flag stays up, so this counts from the first bad step
 
     def sync(self, step: int) -> None:
         if self._unknown_count:
