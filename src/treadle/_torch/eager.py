@@ -55,6 +55,13 @@ _GRAD_HOOKS, _POST_ACCUMULATE_HOOKS = attrgetter("_backward_hooks"), attrgetter(
 _MODULE_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those on the module, and on its own parameters' gradients."""
+    tables = [getattr(module, f"_{name}", None) for name in _MODULE_HOOKS]
+    tables += [getattr(parameter, "_backward_hooks", None) for parameter in module.parameters(recurse=False)]
+    return [hook for table in tables if table for hook in table.values()]
+
+
 def cpu_has_bf16() -> bool:
     try:
         native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

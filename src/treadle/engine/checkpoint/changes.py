@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from treadle.data.batches import fingerprint
 from treadle.engine.checkpoint import code
+from treadle.engine.checkpoint.text import revealed
 from treadle.engine.state import State
 from treadle.errors import Changed, UsageError
 from treadle.runs.plain import MAX_DEPTH, NAMESPACES
@@ -126,7 +127,8 @@ def is_allowed(key: str, allow: Iterable[str]) -> bool:
     return touches([key], *(spelling for name in allow for spelling in (name, name.replace("-", "_"))))
 
 
-def refuse_unless_allowed(changes: Mapping[str, tuple[Any, Any]], allow: Iterable[str]) -> None:
+def refuse_unless_allowed(changes: Mapping[str, tuple[Any, Any]], allow: Iterable[str], stored: bool = False) -> None:
+    """`stored` says that the error will be written in the run's folder."""
     refused = [key for key in changes if not is_allowed(key, allow)]
     if not refused:
         return
@@ -134,10 +136,11 @@ def refuse_unless_allowed(changes: Mapping[str, tuple[Any, Any]], allow: Iterabl
     more = f"; and {len(refused) - MOST_NAMED} more" if len(refused) > MOST_NAMED else ""
     needed = list(dict.fromkeys(next((name for name in GROUPS if key.startswith(f"{name}.")), key) for key in refused))
     diffs = "".join(_diff(key, *changes[key]) for key in refused[:MOST_NAMED])
-    raise Changed(
+    message = (
         f"this run cannot continue with changes that alter its training: {told}{more}. "
         f"Use a new run folder, or accept them with allow={needed}{diffs}"
     )
+    raise Changed(message if stored else revealed(message))
 
 
 def described(key: str, old: Any, new: Any) -> str:

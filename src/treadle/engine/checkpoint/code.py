@@ -12,7 +12,8 @@ from typing import Any
 
 from treadle.data.functions import named
 from treadle.engine.checkpoint.reach import Reach
-from treadle.engine.checkpoint.source import NO_SOURCE, PYTHON, bytecode_hash, is_library, short_hash
+from treadle.engine.checkpoint.source import NO_SOURCE, PYTHON, bytecode_hash, is_library
+from treadle.engine.checkpoint.text import short_hash
 
 VALUES = "(values)"
 MOST_LINES = 40

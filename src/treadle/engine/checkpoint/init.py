@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from xxhash import xxh3_64
 
-from treadle.engine.checkpoint.source import short_hash
+from treadle.engine.checkpoint.text import short_hash
 from treadle.runs import checkpoints
 from treadle.runs.run import Run
 

@@ -20,7 +20,7 @@ from treadle.engine.checkpoint.source import (
     stripped,
 )
 
-HARMLESS_METHODS = ("stop", "train", "eval")
+HARMLESS_METHODS = ("stop", "train", "eval", "close")
 GROUP_SETTINGS = ("lr", "momentum", "betas", "weight_decay")
 
 
@@ -30,6 +30,11 @@ def callers_frame() -> FrameType | None:
     while frame and frame.f_globals.get("__name__", "").startswith(("treadle.engine", "contextlib")):
         frame = frame.f_back
     return frame if frame and not is_library(frame.f_globals.get("__name__")) else None
+
+
+class _WithoutBars(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        return self.visit(node.args[0]) if called(node) == "tqdm" and node.args else self.generic_visit(node)
 
 
 class LoopBody:
@@ -47,17 +52,19 @@ class LoopBody:
         if not blocks or line >= blocks[-1].body[0].lineno:
             return
         body, variables = blocks[-1].body, frame.f_globals | dict(frame.f_locals)
+        # `meter.update(value, count)` trains nothing, wherever the meter is made.
+        made = [node for node in ast.walk(blocks[-1]) if isinstance(node, ast.Assign) and called(node.value)]
+        self._made = {_root(node.targets[0]) for node in made if called(node.value) != "next"}
         loops = (index for index, each in enumerate(body) if _iterates(each) and self._slice([each], variables))
         if not (kept := self._slice(body[: next(loops, len(body)) + 1], variables)):
             return
         nodes = [node for statement in kept for node in ast.walk(statement)]
-        for node in nodes:
-            if isinstance(node, ast.For) and called(node.iter) == "tqdm":
-                node.iter = next(iter(node.iter.args), node.iter)  # type: ignore[attr-defined]
         augmented = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
         stored = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
         self.assigned = {node.id for node in stored if node not in augmented}
-        function: Any = ast.parse("def loop(): pass").body[0]
+        entered = [name for item in blocks[-1].items[:1] if (name := getattr(item.optional_vars, "id", None))]
+        entered = [name for name in entered if called(blocks[-1].items[0].context_expr) == "Loop"]
+        function: Any = ast.parse(f"def loop({', '.join(entered)}): pass").body[0]
         outer = sorted({node.id for node in stored} - self.assigned)
         function.body = [ast.Global(outer), *kept] if outer else kept
         self.code = compiled(function, running)
@@ -66,7 +73,11 @@ class LoopBody:
         needed: set[str] = set()
 
         def keep(statement: Any) -> Any:
-            if _changed_by(statement) & needed or _edits(statement) or (returns and isinstance(statement, ast.Return)):
+            if (
+                _changed_by(statement) & needed
+                or _edits(statement, variables)
+                or (returns and isinstance(statement, ast.Return))
+            ):
                 return stripped(statement) or training(statement)
             return training(statement) or (statement if needed and isinstance(statement, ast.Continue) else None)
 
@@ -78,7 +89,7 @@ class LoopBody:
             return ast.copy_location(ast.Expr(calls[0] if len(calls) == 1 else ast.Tuple(calls, ast.Load())), statement)
 
         while True:
-            kept = pruned(statements, keep)
+            kept = [_WithoutBars().visit(each) for each in copy.deepcopy(pruned(statements, keep))]
             read = {_root(node) for statement in kept for node in ast.walk(statement)}
             functions = [value for name in read | needed if isinstance(value := variables.get(name), FunctionType)]
             read.update(name for each in functions if not is_library(each.__module__) for name in named(each))
@@ -91,13 +102,19 @@ class LoopBody:
             return False
         if helper := _function_at(node.func, variables):
             return self._helper(*helper) is not None
-        is_update = name in ("update", "gradients") and len(node.args) + len(node.keywords) > 1
-        return is_update or name in ("backward", "step") or is_in_place(name)
+        owner = getattr(node.func, "value", node.func)
+        if name in ("update", "gradients") and len(node.args) + len(node.keywords) > 1:
+            known = _root(owner) in self._made or type(variables.get(_root(owner))).__name__ not in ("NoneType", "Step")
+            return ast.unparse(owner).endswith("step") or (isinstance(owner, ast.Name) and not known)
+        while isinstance(owner, ast.Attribute | ast.Subscript) or isinstance(getattr(owner, "func", 0), ast.Attribute):
+            owner = getattr(owner, "func", owner).value
+        return name in ("backward", "step") or (is_in_place(name) and not isinstance(owner, ast.Call))
 
     def _helper(self, function: FunctionType, owner: Any) -> Code | None:
         if function not in self.helpers:
             self.helpers[function] = None
             node, variables = copy.copy(definition_of(function.__code__)), named(function) | {"self": owner}
+            variables |= dict.fromkeys(function.__code__.co_varnames[: owner is not None], owner)
             if isinstance(node, ast.FunctionDef) and self._slice(node.body, variables):
                 body, node = node.body, stripped(node)
                 node.body = self._slice(body, variables, returns=True)
@@ -151,12 +168,17 @@ def _changed_by(statement: Any) -> set[str]:
     return set()
 
 
-def _edits(statement: Any) -> bool:
+def _edits(statement: Any, variables: dict[str, Any]) -> bool:
     """Such as `layer.p = ...`, `group["lr"] = ...` and `weight -= rate * weight.grad`."""
     if not isinstance(statement, ast.Assign | ast.AugAssign):
         return False
+    owner = variables.get("self")
     return any(
-        (isinstance(target, ast.Attribute) and not _root(target).startswith("self."))
+        (
+            isinstance(target, ast.Attribute)
+            and not _root(target).startswith("self.")
+            and (owner is None or variables.get(_root(target)) is not owner)
+        )
         or (isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) in GROUP_SETTINGS)
         for target in _targets(statement)
     ) or (isinstance(statement, ast.AugAssign) and ".grad" in ast.unparse(statement.value))

@@ -10,24 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_hexdigest
 
-from treadle.engine.checkpoint.source import short_hash
+from treadle.engine.checkpoint.text import concealed, short_hash
 from treadle.runs.redaction import masked, redacted
 
 MOST_SHOWN = 32
 MOST_ITEMS = 100_000
-MOST_ELEMENTS = 2**20
-LONGEST_TEXT = 500
+BLOCK, MOST_BLOCKS, SAMPLED = 2**16, 256, 1024
+MONTH = 31 * 24 * 3600
 PLACEMENT = re.compile(
     r"(^|_)(devices?|device_map|gpus?|cuda|world_size|num_replicas|port|host|hostname|pid|verbose|quiet|workers"
     r"|dir|directory|folder|filename|run|run_name|run_id|job_id|timestamp)$"
-    r"|^_?((local|global|node|world|ddp)_)?rank$",
+    r"|^_?(local|global|node|world|ddp)_rank$",
     re.IGNORECASE,
 )
 """By name. `path` and `file` are so only for text: `drop_path` is a rate."""
 PLACE_OR_TIME = re.compile(
     r"^(cpu|cuda|mps|xpu)(:\d+)?$|^(\.{0,2}|~|\w+:/)/\S|^[\w./-]+\.(pt|pth|ckpt|safetensors|log|txt|csv|jsonl?|png)$"
-    r"|20\d\d[-_/]?[01]\d[-_/]?[0-3]\d|\d\d:\d\d:\d\d"
+    rf"|{time.strftime('%Y')}[-_/]?[01]\d[-_/]?[0-3]\d|\d\d:\d\d:\d\d"
 )
 PLAIN = (bool, int, float, complex, str, bytes, type(None), Enum, np.generic, range, slice, torch.dtype)
 
@@ -49,43 +50,58 @@ def compared_form(value: Any, name: str) -> Any:
         return [compared_form(item, name) for item in items]
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) in (bool, int) or (isinstance(value, float) and math.isfinite(value)):
-        return None if _is_clock(value) else value
-    return _of_text(value.name if isinstance(value, Enum) else str(value), name)
+        is_rank = name.lower().strip("_") == "rank" and value <= 0  # rank 0 reads, so any other is a matrix's
+        return None if is_rank or _is_clock(value) else value
+    if isinstance(value, Enum):
+        return value.name
+    return _of_text(str(value), name) if isinstance(value, str | bytes) else str(value)
 
 
 def _of_text(text: str, name: str) -> str | None:
     in_a_folder = "/" in text and " " not in text and os.path.isdir(text.partition("/")[0])
-    if (
-        in_a_folder
-        or name.lower().endswith(("path", "file"))
-        or (len(text) < LONGEST_TEXT and PLACE_OR_TIME.search(text))
-    ):
+    if in_a_folder or name.lower().endswith(("path", "file")) or (len(text) < 500 and PLACE_OR_TIME.search(text)):
         return None
-    text = redacted(masked(text, name)) if len(text) >= 8 else masked(text, name)
-    return text if len(text) < LONGEST_TEXT else f"{text[:60]}... ({short_hash(text)})"
+    return concealed(redacted(masked(text, name)) if len(text) >= 8 else masked(text, name))
 
 
 def _is_clock(number: float) -> bool:
-    """Whether it was read from a clock within the last hour."""
-    if isinstance(number, float) and len(repr(number)) > 11 and max(60, time.monotonic() - 3600) < number:
-        return number <= time.monotonic() or 0 <= time.time() - number < 3600
-    return False
+    """Whether it is a start or a deadline: close to what a clock shows, and no round number."""
+    if number < 60 or number % 1000 == 0:
+        return False
+    if isinstance(number, float) and len(repr(number)) > 13 and -3600 < number - time.monotonic() < MONTH / 4:
+        return True
+    return any((time.time() - MONTH) * unit < number < (time.time() + MONTH) * unit for unit in (1, 1e3, 1e6, 1e9))
 
 
-def _of_array(array: Any) -> Any:
-    """Rounded, since the last bits may differ between machines."""
-    if isinstance(array, np.ndarray):
-        if array.dtype.kind not in "biuf" or array.size > MOST_ELEMENTS:
-            return None
-        array = torch.from_numpy(array.astype(np.float64))
-    is_dense = type(array) is Tensor and array.layout == torch.strided and not (array.is_meta or array.is_nested)
-    if not is_dense or array.requires_grad or array.is_quantized:
+def _is_dense(tensor: Tensor) -> bool:
+    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_complex()
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not special
+
+
+def sampled_form(tensor: Tensor) -> str | None:
+    """Quick for a model of any size."""
+    if not _is_dense(tensor):
         return None
-    if array.is_complex() or array.numel() > MOST_ELEMENTS:
-        return f"tensor of shape {list(array.shape)}"
-    numbers = array.cpu().double().flatten()
-    if len(numbers) <= MOST_SHOWN:
-        return f"tensor([{', '.join(f'{number:.5g}' for number in numbers.tolist())}])"
-    numbers = numbers.nan_to_num(0, 1, -1)
-    weighted = (numbers + 0.5 * numbers.abs()) @ torch.linspace(1, 2, len(numbers), dtype=torch.float64, device="cpu")
-    return f"tensor of shape {list(array.shape)}, checksum {weighted.item():.5g}"
+    numbers = tensor.detach().flatten()
+    return _of_numbers(numbers[:: len(numbers) // SAMPLED | 1], tensor.shape)
+
+
+def _of_array(array: Any) -> str | None:
+    if isinstance(array, np.ndarray):
+        return _of_numbers(np.asarray(array).reshape(-1), array.shape) if array.dtype.kind in "biuf" else None
+    return _of_numbers(array.flatten(), array.shape) if _is_dense(array) and not array.requires_grad else None
+
+
+def _of_numbers(numbers: Any, shape: Any) -> str:
+    """Rounded, since the last bits may differ between machines."""
+    starts = range(0, len(numbers), BLOCK)
+    sums = []
+    for start in starts[:: len(starts) // MOST_BLOCKS + 1]:
+        block = numbers[start : start + BLOCK]
+        block = block.cpu().double().numpy() if isinstance(block, Tensor) else block.astype(np.float64)
+        if len(numbers) <= MOST_SHOWN:
+            return f"tensor([{', '.join(f'{number:.5g}' for number in block)}])"
+        block = np.nan_to_num(block, posinf=1, neginf=-1)
+        total = ((block + 0.5 * abs(block)) * np.linspace(1, 2, len(block))).sum()
+        sums.append(f"{total:.5g}" if (block % 1).any() else xxh3_64_hexdigest(block.data))
+    return f"tensor of shape {list(shape)}, checksum {short_hash(sums)}"

@@ -2,11 +2,12 @@
 
 import dataclasses
 import inspect
+import os
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -15,10 +16,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from treadle._torch.eager import uncompiled
-from treadle.data.functions import named
-from treadle.engine.checkpoint.plain_values import PLACEMENT, compared_form, is_plain
-from treadle.engine.checkpoint.source import Code, code_of, is_library, short_hash
+from treadle._torch.eager import hooks_of, uncompiled
+from treadle.data.functions import named, nested
+from treadle.engine.checkpoint.plain_values import PLACEMENT, compared_form, is_plain, sampled_form
+from treadle.engine.checkpoint.source import Code, code_of, is_library, returns_a_value
+from treadle.engine.checkpoint.text import concealed_key, short_hash
 
 MOST_BRANCHES = 256
 MOST_FUNCTIONS = 2000
@@ -32,6 +34,7 @@ NO_SETTINGS = {
     *("epochs", "steps", "log", "save", "validate", "keep", "compile", "allow"),
 }
 """They are compared only where the user's code names them."""
+COPY = "a copy of the first weights"
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -42,18 +45,24 @@ class Reach:
     An attribute of an object is followed once any of the code that was reached reads an attribute of that name.
     """
 
-    def __init__(self, skip: Iterable[Any] = ()) -> None:
+    def __init__(self, skip: Iterable[Any] = (), weights: Iterable[str] = ()) -> None:
+        """`skip` is what a checkpoint puts back, and `weights` are the sampled forms of the state's."""
         self.facts: dict[str, Any] = {}
         self.functions: dict[FunctionType, str] = {}
         self.written: set[str] = set()
         """The names that the code assigns to."""
         self.module_attributes: set[str] = set()
+        self.hooks: list[str] = []
+        """The places where a hook or another `forward` alters what a module computes."""
+        self.noise: set[str] = set()
+        """The tensors that may have been drawn at random."""
         self.replaced: Mapping[FunctionType, Code | None] = {}
         self.unset: set[str] = set()
         """Variables that are passed over."""
         self.reads_data = True
         """Whether arrays, dicts and lists of values count. A dataset's are compared by its source."""
         self._skip = {id(each) for each in skip}
+        self._weights = set(weights)
         self._seen: dict[int, Any] = {}
         self._names = set(IMPLICIT)
         self._variables: set[str] = set()
@@ -85,6 +94,10 @@ class Reach:
                 if (name := path.rpartition(".")[2]) in self._names or name in self._variables:
                     self._set(f"{path}.keys", set(items))
                 self._take(path, items)
+            else:  # `get` may have given a default
+                self._set(
+                    f"{path}.keys", {name for name in self._names.intersection(items) if not PLACEMENT.search(name)}
+                )
         for key in filter(self.is_written, self._holders):  # caches and logs
             self.facts.pop(key, None)
 
@@ -93,17 +106,29 @@ class Reach:
             self._holders.add(key)
         if (form := compared_form(value, key.rpartition(".")[2])) is not None:
             self.facts[key] = form
+        if form and isinstance(value, Tensor):
+            self._tensor(key, value, form)
+
+    def _tensor(self, key: str, tensor: Tensor, form: str) -> None:
+        self.facts[key] = form
+        if (
+            tensor.is_floating_point()
+            and (first := tensor.detach().flatten()[:64].tolist())
+            and min(first) < max(first)
+        ):
+            self.facts[key] = COPY if sampled_form(tensor) in self._weights else form
+            self.noise.update([key] if min(first) < 0 else [])
 
     def _offer(self, path: str, members: Mapping[Any, Any]) -> None:
         """Follow those members that are named, now or later."""
         for name, value in list(members.items()):
-            (self._queue if name in self._names else self._unnamed[name]).append((f"{path}.{name}", value))
+            (self._queue if name in self._names else self._unnamed[name]).append((_below(path, name), value))
 
     def _take(self, path: str, members: Mapping[Any, Any]) -> None:
         """Follow all members, since code that is not read may use any of them."""
         for name, value in list(members.items()):
             if is_plain(name) and name not in NO_SETTINGS and not str(name).startswith("_"):
-                self._queue.append((f"{path}.{name}", value))
+                self._queue.append((_below(path, name), value))
             elif name != "training":
                 self._offer(path, {name: value})
 
@@ -111,8 +136,7 @@ class Reach:
         key = path if "." in path else f"{path}.code"
         if id(value) in self._skip or (not callable(value) and PLACEMENT.search(path.rpartition(".")[2])):
             return
-        is_steps = isinstance(value, list) and value and callable(value[0])
-        if not self.reads_data and isinstance(value, Tensor | np.ndarray | dict | list | set) and not is_steps:
+        if not self.reads_data and self._is_data(path, value):
             return
         if is_plain(value) or isinstance(value, Tensor | np.ndarray):
             self._set(key, value)
@@ -134,6 +158,14 @@ class Reach:
             self._class(path, value, constructed=not dataclasses.is_dataclass(value))
         elif self._is_new(value):
             self._object(path, key, value)
+
+    def _is_data(self, path: str, value: Any) -> bool:
+        """Whether it is a dataset's folder, or rows that its source compares. That does not see global arrays."""
+        if isinstance(value, Tensor | np.ndarray):
+            return path.rpartition(".")[2] not in self._variables
+        if isinstance(value, str):
+            return os.path.isdir(value)
+        return isinstance(value, dict | set) or (isinstance(value, list) and not (value and callable(value[0])))
 
     def _is_new(self, value: Any) -> bool:
         new = id(value) not in self._seen
@@ -200,16 +232,42 @@ class Reach:
             self.facts[f"{path}.children"] = ", ".join(children)
         self._queue += [(f"{path}.{name}", child) for name, child in children.items()]
         self.module_attributes.update(f"{path}.{name}" for name in attributes)
-        forwards = [base for base in kind.__mro__ if "forward" in vars(base) and base is not nn.Module]
-        if own and not any(is_library(base.__module__) for base in forwards):
-            self._offer(path, attributes)
-        else:  # a library's tensors are caches, or follow from the weights
-            kept = {name: each for name, each in attributes.items() if own or not isinstance(each, Tensor)}
-            self._take(path, {name: each for name, each in kept.items() if name not in IN_SHAPES})
+        # A library's tensors are caches, or follow from the weights.
+        taken = attributes.keys() & _read_by_library(kind) if own else attributes.keys()
+        taken = {name for name in taken - IN_SHAPES - {"forward"} if not isinstance(attributes[name], Tensor)}
+        self._take(path, {name: each for name, each in attributes.items() if name in taken})
+        self._offer(
+            path,
+            {name: each for name, each in attributes.items() if own and name not in {*taken, *IN_SHAPES, "forward"}},
+        )
+        # A metric keeps its sums there, and a place that the code assigns to may hold an earlier run's module.
+        is_fixed = not hasattr(module, "reset") and self.written.isdisjoint(path.split(".")[1:])
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if is_fixed and id(tensor) not in self._skip and (form := sampled_form(tensor)):
+                self._tensor(f"{path}.{name}", tensor, form)
         if kind.__name__.endswith("Loss") and not own:
-            self._take(path, {name: getattr(module, name, None) for name in ("weight", "pos_weight")})
-        elif own and not path.startswith("model") and next(module.parameters(), None) is None:
-            self._offer(path, dict(module.named_buffers(recurse=False)))
+            self.facts.setdefault(f"{path}.weight", "None")
+            self.facts.setdefault(f"{path}.pos_weight", "None")
+        self._hooks(path, module)
+
+    def _hooks(self, path: str, module: nn.Module) -> None:
+        forward = inspect.unwrap(vars(module).get("forward", type(module).forward))  # as `torch.compile` wraps it
+        found = (
+            {}
+            if getattr(forward, "__func__", forward) is inspect.unwrap(type(module).forward)
+            else {"forward": forward}
+        )
+        for hook in hooks_of(module):
+            inner = getattr(hook, "func", hook)
+            inner = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__code__", None)
+            if (
+                inner
+                and not is_library(getattr(getattr(hook, "func", hook), "__module__", None))
+                and returns_a_value(inner)
+            ):
+                found[f"hook{len(found) + 1}"] = hook
+        self.hooks += [f"{path}.{name}" for name in found]
+        self._queue += [(f"{path}.{name}", each) for name, each in found.items()]
 
     def _object(self, path: str, key: str, value: Any) -> None:
         kind = type(value)
@@ -237,8 +295,8 @@ class Reach:
         dicts = {name: each for name, each in attributes.items() if isinstance(each, dict)}
         if callable(value):
             self.facts[key] = kind.__name__
-        if hasattr(kind, "__getattr__"):  # it may answer from a dict, as `wandb.config` does
-            for each in dicts.values():
+        if hasattr(kind, "__getattr__"):  # it may answer from a dict, as `wandb.config` and a PyG graph do
+            for each in (each for each in attributes.values() if isinstance(each, Mapping)):
                 self._offer(path, each if len(each) <= MOST_BRANCHES else {})
         if any(base.__name__.endswith("Config") and is_library(base.__module__) for base in kind.__mro__):
             self._take(path, attributes)
@@ -254,6 +312,18 @@ class Reach:
             self._dicts.append((path, items))
         elif is_plain(pairs := list(mapping.items())):
             self._set(path, [f"{len(pairs)} items", short_hash(sorted(map(repr, pairs)))])
+
+
+def _below(path: str, name: Any) -> str:
+    return f"{path}.{concealed_key(name)}"
+
+
+@cache
+def _read_by_library(kind: type) -> set[str]:
+    """The attributes that a module's methods name, of those that it inherits from a library."""
+    bases = [base for base in kind.__mro__ if is_library(base.__module__) and base is not nn.Module]
+    methods = [inspect.unwrap(each) for base in bases for each in vars(base).values() if isinstance(each, FunctionType)]
+    return {name for each in methods for code in nested(each.__code__) for name in code.co_names}
 
 
 def _is_wrapper(value: Any) -> bool:

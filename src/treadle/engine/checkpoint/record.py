@@ -109,20 +109,19 @@ class Record:
             "init": None if options.init is None else name_of_init(options.init),
             "config": self._config,
         }
-        if options.run is not False:  # hashing takes time, and only a folder has anything to compare with
-            facts["data"] = on_rank0(experiment.data.describe)  # each rank may hold a shard of its own
-            facts["valid"] = {prefix[:-1] or "data": on_rank0(s.describe) for prefix, s in experiment.valid.items()}
         if experiment.steered:
             facts["validate"] = repr(options.validate)
-        self._facts = flat(facts)
         self._earlier: Identity = previous.get("identity", {}) | previous.get("program", {})
         self._program: Program | None = None
         self._running: set[str] = set()
         self._of_program: Identity = {}
         if options.run is not False:  # rank 0 speaks for all, since the values that code reads may follow from the rank
             frame = callers_frame()
+            facts["data"] = on_rank0(experiment.data.describe)  # each rank may hold a shard of its own
+            facts["valid"] = {name[:-1] or "data": on_rank0(each.describe) for name, each in experiment.valid.items()}
             self._of_program = on_rank0(lambda: self._read_program(loss, frame))
-        self._identity: Identity | None = None
+        self._facts = flat(facts)
+        self._identity: Identity | None = {} if options.run is False else None
         self._losses: dict[str, list[str]] = {}
         self._used: set[str] = set()
         self._updates: dict[str, Any] = {}
@@ -199,7 +198,7 @@ class Record:
             and known
             and self._on_rank0(lambda: program and code.is_own(loss) and program.contradicts(known, new))
         ):
-            refuse_unless_allowed({f"loss.{name}": (known[-1], code.digest(loss))}, options.allow)
+            refuse_unless_allowed({f"loss.{name}": (known[-1], code.digest(loss))}, options.allow, stored=True)
         if new not in known:
             known.append(new)
             self.write()

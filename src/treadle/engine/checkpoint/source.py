@@ -9,18 +9,18 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from hashlib import blake2b
 from types import CodeType
 from typing import Any
 
 from treadle.data.functions import nested
+from treadle.engine.checkpoint.text import concealed, concealed_source, short_hash
 from treadle.runs.redaction import masked
 
 PYTHON = "python{}.{}".format(*sys.version_info)
 NO_SOURCE = "# There is no source. The code uses"
 STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 REPORTS = {"print", "pprint", "log", "say", "record", "debug", "info", "warn", "warning", "error", "write", "sleep"}
-EXITS = {"exit", "_exit", "kill", "killpg", "raise_signal"}
+REPORTS |= {"set_postfix", "set_postfix_str", "set_description", "exit", "_exit", "kill", "killpg", "raise_signal"}
 APPENDS = {"append", "appendleft", "extend", "update", "setdefault", "pop"}
 BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -133,6 +133,8 @@ def stripped(statement: Any) -> Any:
         case ast.FunctionDef():
             statement = copy.copy(statement)
             statement.body, statement.returns = pruned(statement.body, stripped) or [ast.Pass()], None
+            if statement.name == "__init__":
+                statement.body = _without_unread(statement.body) or [ast.Pass()]
             for argument in ast.walk(statement.args):
                 vars(argument).pop("annotation", None)
         case ast.Nonlocal():  # so that the function compiles by itself
@@ -141,9 +143,27 @@ def stripped(statement: Any) -> Any:
             return None
         case ast.If() if not any(isinstance(node, ast.NamedExpr) for node in ast.walk(statement.test)):
             return None
-        case ast.Expr() if called(statement.value) in REPORTS | EXITS:
+        case ast.Expr() if called(statement.value) in REPORTS:
             return None
     return statement
+
+
+def _without_unread(body: list[Any]) -> list[Any]:
+    """Less the local variables that were only there to be printed."""
+    nodes = [node for statement in body for node in ast.walk(statement)]
+    read = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    kept = [
+        s for s in body if not (isinstance(s, ast.Assign) and getattr(s.targets[-1], "id", None) not in {None, *read})
+    ]
+    return _without_unread(kept) if len(kept) < len(body) else body
+
+
+def returns_a_value(function: CodeType) -> bool:
+    """False for one that only stores or prints what it is given."""
+    node = definition_of(function)
+    if isinstance(node, ast.Lambda):
+        return called(node.body) not in {*REPORTS, *APPENDS, "__setitem__", "setattr"}
+    return node is None or any(isinstance(each, ast.Return) and each.value for each in ast.walk(node))
 
 
 def compiled(node: Any, running: CodeType) -> Code | None:
@@ -156,7 +176,7 @@ def compiled(node: Any, running: CodeType) -> Code | None:
     except SyntaxError:
         return None
     code = [each for each in constants if isinstance(each, CodeType)][-1]
-    return _read(code, ast.unparse(node), running) if _operands(code) <= _operands(running) else None
+    return _read(code, concealed_source(node), running) if _operands(code) <= _operands(running) else None
 
 
 @lru_cache(1024)
@@ -191,12 +211,11 @@ def _read(code: CodeType, text: str | None, running: CodeType) -> Code:
     written = [*operands("STORE_GLOBAL", "STORE_ATTR"), *_filled(instructions)]
     written += set(operands("STORE_DEREF")) & set(code.co_freevars)
     if text is None:
-        used = dict.fromkeys(
-            str(each) for each in variables + names if not isinstance(each, CodeType | frozenset | None)
-        )
-        text = "\n# ".join([NO_SOURCE, *used])
+        constants = [each for each in operands("LOAD_CONST") if not isinstance(each, CodeType | frozenset | None)]
+        shown = [str(each) if isinstance(each, int | float) else concealed(masked(str(each))) for each in constants]
+        text = "\n# ".join([NO_SOURCE, *dict.fromkeys([*variables, *operands("LOAD_ATTR", "LOAD_METHOD"), *shown])])
     return Code(
-        text=masked(text),
+        text=text,
         hashes=(short_hash([bytecode_hash(code), code.co_freevars]), bytecode_hash(running)),
         variables=tuple(dict.fromkeys(variables)),
         names=tuple(dict.fromkeys(name for name in names if isinstance(name, str))),
@@ -239,7 +258,3 @@ def bytecode_hash(code: CodeType) -> str:
 
     # In a notebook, `F.relu(x)` is a method call or not depending on whether the import is in the same cell.
     return short_hash([(each.opname.replace("METHOD", "ATTR"), operand(each)) for each in instructions])
-
-
-def short_hash(value: Any) -> str:
-    return blake2b(repr(value).encode(), digest_size=4).hexdigest()
