@@ -463,3 +463,194 @@ def test_a_dataset_may_come_with_the_epoch_of_another_run():
         dataset = Told(0.1, "/data")
         dataset.epoch = epoch
         assert train("run", dataset, steps=steps)[2].step == steps
+
+
+SECRETS = ["swordfish", "hunter2", "correct horse", "Tr0ub4dor&3", "opensesame", "letmein", "K3y9Zq81LmX04p"]
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_no_text_of_the_program_reaches_a_file(has_source):
+    text = """
+import torch
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, word):
+        self.word, self.pair = word, ("me", "hunter2")
+    def __len__(self):
+        return 8
+    def __getitem__(self, index, raw=b"opensesame"):
+        used = self.word, self.pair, "correct horse", f"{index}:letmein", ("x", "Tr0ub4dor&3")
+        return torch.ones(4), 0
+users = {"K3y9Zq81LmX04p": 1.0}
+def own(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="mean") * sum(users.values())
+"""
+    Path("rows.py").write_text(text)
+    exec(compile(text, os.path.abspath("rows.py" if has_source else "gone.py"), "exec"), space := {"__name__": "own"})
+    train("run", space["Rows"]("other"), loss=space["own"], steps=1)
+    with pytest.raises(treadle.Changed, match="word was 'other' and is now 'swordfish'"):
+        train("run", space["Rows"]("swordfish"), loss=space["own"], steps=2)
+    train("run", space["Rows"]("swordfish"), loss=space["own"], steps=2, allow=["data"])
+    stored = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+    assert [secret for secret in SECRETS if secret.encode() in stored] == []
+    assert b"word was '<text" in stored and (b"reduction='mean'" in stored) == has_source
+
+
+def drawn(seed, make):
+    torch.manual_seed(seed)
+    return make()
+
+
+@pytest.mark.parametrize("part", ["frozen", "buffer", "teacher", "table"])
+def test_other_fixed_weights_are_another_experiment(part):
+    def go(seed):
+        seeds = {"frozen": 1, "buffer": 2, "teacher": 3, "table": 4} | {part: seed}
+        frozen = drawn(seeds["frozen"], lambda: nn.Linear(4, 4).requires_grad_(False))
+        frozen.register_buffer("prior", drawn(seeds["buffer"], lambda: torch.rand(3)), persistent=False)
+        teacher, rows = drawn(seeds["teacher"], lambda: nn.Linear(4, 3)), torch.ones(2000, 600)
+        rows[1234] = seeds["table"]
+        model = nn.Sequential(frozen, drawn(0, lambda: nn.Linear(4, 3)))
+        return train("run", model=model, loss=lambda m, b: F.mse_loss(m(b[0]), teacher(b[0] * rows[0, :4])), steps=1)
+
+    go(10), go(10)
+    name = {"frozen": "model.0.weight", "buffer": "model.0.prior", "teacher": "teacher.weight", "table": "loss.rows"}
+    with pytest.raises(treadle.Changed, match=name[part]):
+        go(11)
+
+
+def test_a_script_without_a_seed_continues_unless_it_loads_other_weights():
+    class Layer(nn.Linear):
+        def __init__(self, settings):
+            super().__init__(4, 4)
+            self.settings, self.first_norm = settings, self.weight.norm().item()
+
+    def go(steps, gain=2.0, temperature=0.5):
+        torch.manual_seed(steps + 2**40)
+        norm = nn.LayerNorm(4).requires_grad_(False)
+        norm.weight.fill_(gain)
+        model = nn.Sequential(nn.utils.spectral_norm(Layer({"steps": steps})), norm, nn.Linear(4, 4), nn.Linear(4, 3))
+        model[2].requires_grad_(False).register_buffer("temperature", torch.tensor(temperature))
+        first, noise, started = model[3].weight.detach().clone(), torch.randn(5, 4), time.time_ns()
+        state = {"shift": torch.rand((), dtype=torch.float64).item()}
+
+        def own(model, batch):
+            moved, elapsed = (model[3].weight - first).norm().detach(), time.time_ns() - started
+            return {"loss": model(batch[0] + state["shift"]).mean(), "moved": moved, "elapsed": elapsed / 1e9}
+
+        keywords = {"valid": table(8), "score": lambda _: model(noise).mean(), "patience": 9, "state": state}
+        return train("run", model=model, loss=own, steps=steps, **keywords)[2].step
+
+    assert (go(1), go(2)) == (1, 2)
+    with pytest.raises(treadle.Changed, match=r"model.1.weight was 'tensor\(\[2, 2, 2, 2\]\)'"):
+        go(3, gain=3.0)
+    with pytest.raises(treadle.Changed, match=r"temperature was 'tensor\(\[0.5\]\)' and is now 'tensor\(\[0.07\]\)'"):
+        go(3, temperature=0.07)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_another_pretrained_checkpoint_is_refused_and_a_new_head_is_not(frozen):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1, pad_token_id=0)
+    for seed, name in enumerate(["base", "tuned"]):
+        drawn(seed, lambda: transformers.GPT2Model(config)).save_pretrained(name)
+    shutil.copytree("base", "moved")
+
+    def go(name, steps):
+        model = drawn(steps + 2**40, lambda: transformers.GPT2ForSequenceClassification.from_pretrained(name))
+        model.transformer.requires_grad_(not frozen)
+        data = torch.arange(32).view(8, 4) % 8
+        return train("run", data, model=model, loss=lambda m, x: m(x).logits.square().mean(), steps=steps)[2].step
+
+    assert (go("base", 1), go("base", 2), go("moved", 3)) == (1, 2, 3)
+    with pytest.raises(treadle.Changed, match=r"model.weights.model.transformer.wte.weight"):
+        go("tuned", 4)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model.head.register_forward_hook(lambda module, inputs, out: out * 2)",
+        "model.head.weight.register_hook(lambda gradient: gradient * 0)",
+        "model.layers[1].forward = torch.tanh",
+    ],
+)
+def test_a_module_hook_is_compared_unless_it_only_watches(line):
+    script(FIT)
+    watching = "seen = []; model.head.register_forward_hook(lambda module, inputs, out: seen.append(out))"
+    assert script(FIT, ('model.label = "first"', watching)).step == 2
+    with pytest.raises(treadle.Changed, match=r"model.hooks was \[\]"):
+        script(FIT, ('model.label = "first"', line))
+
+
+def test_bars_meters_and_deadlines_in_a_loop_are_no_change():
+    pytest.importorskip("tqdm")
+    ending = """
+from tqdm import tqdm
+class Meter:
+    def update(this, value, count):
+        this.total = value * count
+meter, deadline, every = Meter(), time.time() + 86400, STEPS
+with treadle.Loop(DATA, state={"model": model, "optimizer": optimizer}, **keywords) as running:
+    bar = tqdm(running, total=STEPS, desc="one", disable=True)
+    for step in bar:
+        if time.time() > deadline:
+            continue
+        out = step.update(optimizer, lambda batch: own(model, batch))
+        bar.set_postfix(loss=1)
+        if step.number % every == 0:
+            step.log({"p": model(DATA[0]).detach().clamp_(0, 1).mean()})
+"""
+    script(ending)
+    edits = [("running", "trainer"), ('"one"', '"two"'), ("bar.set_postfix(loss=1)", "meter.update(out, 8)")]
+    edits.append(("        self.pool =", "        size = len(self.layers); print(size)\n        self.pool ="))
+    assert script(ending, *edits, steps=3).step == 3
+    with pytest.raises(treadle.Changed, match="loop was edited"):
+        script(ending, ("batch: own(", "batch: -own("), steps=3)
+
+
+def test_settings_that_look_harmless_are_compared():
+    class Warming(nn.Linear):
+        def forward(self, x):
+            self.left -= 1
+            return super().forward(x)
+
+    def go(rank=1, cfg=(), prompt="a photo, 2020-01-01", left=0):
+        model, cfg = Warming(4, 3), {"a": 1, **dict(cfg)}
+        model.left = left
+        own = lambda m, b: m(b[0])[:, rank].mean() * cfg.get("w", 1) * cfg["a"] * len(prompt)  # noqa: E731
+        train("run", model=model, loss=own, steps=1)
+
+    go(), go(cfg={"unread": 1})
+    for name, value in {"rank": 2, "cfg": {"w": 2}, "prompt": "a sketch, 2020-01-01", "left": 100}.items():
+        with pytest.raises(treadle.Changed, match=name):
+            go(**{name: value})
+
+
+@pytest.mark.parametrize("kind", ["iterable", "global rows", "with_transform", "map"])
+def test_what_a_dataset_does_to_its_rows_is_compared(kind):
+    def data(factor):
+        rows = table(8)[0] * factor
+
+        class Streamed(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return ({"x": row * factor} for row in torch.ones(8, 4))
+
+        class Indexed(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+
+            def __getitem__(self, index):
+                return {"x": rows[index]}
+
+        if kind in ("iterable", "global rows"):
+            return Streamed() if kind == "iterable" else Indexed()
+        base = pytest.importorskip("datasets").Dataset.from_dict({"x": [[1.0] * 4] * 8})
+        scale = lambda row: {"x": torch.tensor(row["x"]) * factor}  # noqa: E731
+        return base.with_transform(scale) if kind == "with_transform" else base.to_iterable_dataset().map(scale)
+
+    def go(factor, steps):
+        loader = torch.utils.data.DataLoader(data(factor), 4)
+        return train("run", loader, loss=lambda m, b: m(b["x"]).mean(), steps=steps)[2].step
+
+    assert (go(1, 1), go(1, 2)) == (1, 2)
+    with pytest.raises(treadle.Changed, match=r"data.code.*(factor was 1 and is now 2|rows was)"):
+        go(2, 2)

@@ -24,6 +24,7 @@ from treadle.engine.options import Options
 from treadle.engine.state import State
 
 LOOP, INIT = "loss.loop", "init.contents"
+READS_FROM = ("dataset", "batches")
 
 Move = tuple[str, str, str]
 """A key, its value at a run's first start, and the value that the run left."""
@@ -51,7 +52,7 @@ def _datasets(sources: Iterable[Any]) -> Iterator[Any]:
         parts = getattr(source, "__dict__", {})
         if isinstance(source, Source) and (collate := parts.get("collate")):
             yield collate
-        inner = [*parts.get("sources", ()), *parts.get("datasets", ()), *[parts.get("dataset")] * ("dataset" in parts)]
+        inner = [*parts.get("sources", ()), *parts.get("datasets", ()), *(parts[k] for k in READS_FROM if k in parts)]
         if is_library(type(source).__module__):
             yield from _datasets(inner[:8])
             yield from (parts[name] for name in ("transform", "target_transform") if parts.get(name))

@@ -38,16 +38,13 @@ class FirstWeights:
     def excused(self, earlier: dict[str, Any], same_objects: bool) -> set[str]:
         """The facts that may differ in an honest rerun."""
         changed = {name for name in self.forms if self.facts.get(WEIGHTS + name) != earlier.get(WEIGHTS + name)}
-        if same_objects:
-            changed = {name for name in changed if not _is_frozen(self._tensors[name])}
-        elif self.are_redrawn(earlier):
+        excused = {name for name in changed if same_objects and not _is_frozen(self._tensors[name])}
+        if self.are_redrawn(earlier):
             # A few pretrained layers may have been initialized again.
             if self.facts[ORIGIN] != earlier.get(ORIGIN) or 2 * len(changed & self._loaded) > len(self._loaded):
                 changed -= self._loaded
-            changed = {name for name in changed if self._may_be_drawn(self._tensors[name])}
-        else:
-            changed = set()
-        return {DRAWN, ORIGIN, *(WEIGHTS + name for name in changed)}
+            excused |= {name for name in changed if self._may_be_drawn(self._tensors[name])}
+        return {DRAWN, ORIGIN, *(WEIGHTS + name for name in excused)}
 
     def _may_be_drawn(self, tensor: Tensor) -> bool:
         """No initializer draws a frozen normalization layer, or a few round numbers such as a temperature."""
