@@ -484,6 +484,7 @@ users = {"K3y9Zq81LmX04p": 1.0}
 def own(model, batch):
     return torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="mean") * sum(users.values())
 """
+    text = "\n" * has_source + text  # code objects are equal whatever their file
     Path("rows.py").write_text(text)
     exec(compile(text, os.path.abspath("rows.py" if has_source else "gone.py"), "exec"), space := {"__name__": "own"})
     train("run", space["Rows"]("other"), loss=space["own"], steps=1)
@@ -600,7 +601,7 @@ with treadle.Loop(DATA, state={"model": model, "optimizer": optimizer}, **keywor
             step.log({"p": model(DATA[0]).detach().clamp_(0, 1).mean()})
 """
     script(ending)
-    edits = [("running", "trainer"), ('"one"', '"two"'), ("bar.set_postfix(loss=1)", "meter.update(out, 8)")]
+    edits = [("running", "trainer"), ('"one"', '"two"'), ("bar.set_postfix(loss=1)", "meter.update(out['loss'], 8)")]
     edits.append(("        self.pool =", "        size = len(self.layers); print(size)\n        self.pool ="))
     assert script(ending, *edits, steps=3).step == 3
     with pytest.raises(treadle.Changed, match="loop was edited"):

@@ -296,7 +296,9 @@ def test_another_fold_is_refused_and_then_used(sampler, name):
 
 def test_a_new_setting_of_an_iterable_is_used_and_named():
     stop(DataLoader(Shards(), 8), at=4)
-    train("run", DataLoader(shards := Shards(noise=0.5), 8), steps=8)
+    with pytest.raises(treadle.Changed, match=r"noise was 0.1 and is now 0.5"):
+        train("run", DataLoader(Shards(noise=0.5), 8), steps=8)
+    train("run", DataLoader(shards := Shards(noise=0.5), 8), steps=8, allow=["data"])
     assert (shards.noise, shards.passes) == (0.5, 2)
     assert "dataset.noise has changed" in log()
 

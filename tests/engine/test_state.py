@@ -196,14 +196,16 @@ def test_buffers_may_appear_and_grow(first):
 
 
 def test_a_buffer_that_the_user_resized_is_not_overwritten():
-    def go(size, steps):
+    def go(size, steps, **keywords):
         model = net()
         model.register_buffer("queue", torch.zeros(size))
-        train("run", model=model, steps=steps)
+        train("run", model=model, steps=steps, **keywords)
 
     go(4, 2)
-    with pytest.raises(treadle.UsageError, match=r"queue is \[4\] there and \[8\] here"):
+    with pytest.raises(treadle.Changed, match="queue"):
         go(8, 4)
+    with pytest.raises(treadle.UsageError, match=r"queue is \[4\] there and \[8\] here"):
+        go(8, 4, allow=["model"])
 
 
 class Holder:

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from treadle.data.batches import fingerprint
 from treadle.engine.checkpoint import code
-from treadle.engine.checkpoint.text import revealed
+from treadle.engine.checkpoint.text import concealed, revealed
 from treadle.engine.state import State
 from treadle.errors import Changed, UsageError
 from treadle.runs.plain import MAX_DEPTH, NAMESPACES
@@ -105,7 +105,9 @@ def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
 def _same(old: Any, new: Any) -> bool:
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_same, old, new))
-    return code.same(old, new) if code.is_code(old) and code.is_code(new) else bool(old == new)
+    if code.is_code(old) and code.is_code(new):
+        return code.same(old, new)
+    return bool(old == new) or (isinstance(old, str) and concealed(old) == new)
 
 
 def _is_optional(key: str) -> bool:

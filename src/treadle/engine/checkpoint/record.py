@@ -1,7 +1,7 @@
 """run.json: the run's settings, and the check that a continued run is still the same one."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from types import FrameType
 from typing import Any
@@ -24,6 +24,7 @@ from treadle.engine.checkpoint.changes import (
 from treadle.engine.checkpoint.init import name_of_init as name_of_init
 from treadle.engine.checkpoint.loop_body import callers_frame
 from treadle.engine.checkpoint.program import INIT, Program
+from treadle.engine.checkpoint.weights import WEIGHTS
 from treadle.engine.options import Options, listed
 from treadle.engine.state import State
 from treadle.errors import UsageError
@@ -144,14 +145,17 @@ class Record:
     def same_batches(self, earlier: Identity) -> bool:
         return not any(key.partition(".")[0] in BATCHING for key in differences(earlier, self._facts))
 
-    def refuse_changes(self, shared: dict[str, Any], has_best: bool) -> None:
-        """Against run.json, so that a change which was once accepted need not be allowed again."""
+    def refuse_changes(self, shared: dict[str, Any], has_best: bool, of_base: Iterable[str]) -> None:
+        """Against run.json, so that a change which was once accepted need not be allowed again.
+
+        `of_base` names the weights of an adapter's base, which are checked in full when they are restored.
+        """
         options = self._experiment.options
         changes = differences(self._earlier, self.identity())
         same_limit = tuple(shared["limit"]) == (options.epochs or math.inf, options.steps or math.inf)
         self._running = set(shared.get("record", {}).get("running", ()))
-        for key in self._excused(changes):
-            del changes[key]
+        for key in self._excused(changes) | {WEIGHTS + name for name in of_base}:
+            changes.pop(key, None)
         handed_back = shared.get("ending") and (same_limit or shared["step"] >= (self.total or math.inf))
         accepted = [] if handed_back or self._experiment.steered else ["score"]
         if shared["follows_progress"] and self._previous["total"] != self.total:

@@ -109,6 +109,11 @@ class Saved:
         self.shared = {name: value for name, value in shared.items() if (SHARED, name) not in parts}
         self._contents, self.own, self._inherited = {}, {}, []
 
+    def of_base(self) -> list[str]:
+        """The names of the weights that were recorded and not stored."""
+        records = {name: self._contents.get(checkpoints.file_name(name, checkpoints.BASE)) for name in self._modules}
+        return [f"{name}.{key}" for name, record in records.items() if record for key in record["tensors"]]
+
     def _base(self, name: str, module: torch.nn.Module) -> dict[str, Any]:
         """The weights that were recorded and not stored, which the module must have already."""
         if not (record := self._contents.get(checkpoints.file_name(name, checkpoints.BASE))):
@@ -168,7 +173,7 @@ def find_checkpoint(
         feed.load_state_dict(saved.own["feed"], same)
         same = same and shared["limit"] == progress.limit and shared["identity"]["accumulate"] == feed.accumulate
         progress.total = record.total = shared["total"] if same else total_steps(feed, progress)
-        record.refuse_changes(shared, has_best=bool(saved.own["recorder"]["best"]["found"]))
+        record.refuse_changes(shared, bool(saved.own["recorder"]["best"]["found"]), saved.of_base())
     elif str(folder.last_status.get("error")).startswith(Diverged.__name__):  # the first weights may be what was mended
         context.say("The run diverged before its first checkpoint, so it starts afresh.")
         return None
