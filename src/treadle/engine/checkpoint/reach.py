@@ -214,7 +214,7 @@ class Reach:
                 self._offer(place, {name: value for name, value in members.items() if name not in defaults})
 
     def _module(self, path: str, module: nn.Module) -> None:
-        kind = type(module)
+        kind: Any = type(module)
         if any(base.__name__ == "FSDPModule" for base in kind.__bases__):
             kind = kind.__bases__[-1]
         kind = getattr(kind, "cls_to_become", None) or kind
