@@ -197,12 +197,24 @@ def split_batch(batch: Any, samples: int | None, size: int) -> list[tuple[Any, i
 
 def slice_batch(batch: Any, samples: int, first: int, end: int) -> Any:
     """Those of its samples, as views where possible."""
-    sliced = False
+    slicer = _Slicer(batch, samples, first, end)
+    piece = slicer.visit(batch)
+    if not slicer.sliced:
+        raise slicer.refuse("nothing in it has a row for each sample")
+    return piece
 
-    def refuse(why: str) -> UsageError:
-        return UsageError(f"this batch of {samples} samples cannot be split: {why}")
 
-    def has_one_item_a_sample(value: Any) -> bool:
+class _Slicer:
+    """Closures that call each other would be a reference cycle, which keeps the batch until garbage is collected."""
+
+    def __init__(self, batch: Any, samples: int, first: int, end: int) -> None:
+        self.batch, self.samples, self.first, self.end, self.sliced = batch, samples, first, end, False
+
+    def refuse(self, why: str) -> UsageError:
+        return UsageError(f"this batch of {self.samples} samples cannot be split: {why}")
+
+    def has_one_item_a_sample(self, value: Any) -> bool:
+        batch, samples = self.batch, self.samples
         if not isinstance(value, SEQUENCES) or hasattr(value, "_fields") or len(value) != samples:
             return False
         if samples not in (count_samples(value), field_length(value)):
@@ -211,44 +223,43 @@ def slice_batch(batch: Any, samples: int, first: int, end: int) -> Any:
             return value is not batch
         pair = value is batch and samples == 2 and isinstance(value[0], ARRAYS)
         if _alike(value) and not pair:
-            raise refuse(
+            raise self.refuse(
                 f"a {type(value).__name__} of {samples} in it may hold samples or fields. Put fields in a dict"
             )
         return False
 
-    def cut(value: Any) -> Any:
-        nonlocal sliced
+    def cut(self, value: Any) -> Any:
+        samples, first, end = self.samples, self.first, self.end
         if _is_graphs(value) and value.num_graphs == samples:
             followed = [key.removesuffix("_batch") for key in value.keys() if key.endswith("_batch")]  # noqa: SIM118
             piece = value.from_data_list(value[first:end], follow_batch=followed)
             if lost := set(value.keys()) - set(piece.keys()):
-                raise refuse(f"its {min(lost)} was added after the graphs were collated")
+                raise self.refuse(f"its {min(lost)} was added after the graphs were collated")
         elif isinstance(value, SEQUENCES):
             piece = value[first:end]
         elif shape := _shape(value):
             if shape[0] != samples:
-                raise refuse(f"it holds a {type(value).__name__} of shape {list(shape)}, whose first axis is not them")
+                raise self.refuse(
+                    f"it holds a {type(value).__name__} of shape {list(shape)}, whose first axis is not them"
+                )
             is_sparse = isinstance(value, torch.Tensor) and value.is_sparse
             piece = value.narrow_copy(0, first, end - first) if is_sparse else value[first:end]
         elif isinstance(value, ATOMS + NOT_DATA) or count_samples(value) is None is field_length(attributes_of(value)):
             if not isinstance(value, ARRAYS) and any(map(_shape, leaves(value))):
-                raise refuse(f"the tensors of its {type(value).__name__} share no first dimension")
+                raise self.refuse(f"the tensors of its {type(value).__name__} share no first dimension")
             return value
         else:
             piece = copy.copy(value)
-            for name, field in visit(attributes_of(value)).items():
+            for name, field in self.visit(attributes_of(value)).items():
                 object.__setattr__(piece, name, field)
             return piece
-        sliced = True
+        self.sliced = True
         return piece
 
-    def visit(value: Any) -> Any:
-        return walk(cut, value, is_leaf=lambda v: has_one_item_a_sample(v) or not isinstance(v, (*SEQUENCES, Mapping)))
-
-    piece = visit(batch)
-    if not sliced:
-        raise refuse("nothing in it has a row for each sample")
-    return piece
+    def visit(self, value: Any) -> Any:
+        return walk(
+            self.cut, value, is_leaf=lambda v: self.has_one_item_a_sample(v) or not isinstance(v, (*SEQUENCES, Mapping))
+        )
 
 
 def needs_moving(batch: Any, device: torch.device) -> bool:
