@@ -118,6 +118,53 @@ def test_a_fixed_size_bounds_every_pass_and_keeps_the_weights(device):
     assert_follows(split, go("whole", model=net()))
 
 
+def test_a_halving_in_a_steps_second_update_resumes_bit_for_bit():
+    def go(run, hook=()):
+        first, second = net(noisy=True), hungry()
+        one, other = SGD(first.parameters()), SGD(second.parameters())
+        state = {"first": first, "second": second, "one": one, "other": other}
+        keywords = {"batch_size": 20, "steps": 5, "save": 2, "seed": 0, "device": "cuda", "compile": False}
+        with treadle.Loop(table(60), state=state, run=run, micro_batch_size="auto", hooks=hook, **keywords) as loop:
+            for step in loop:
+                step.update(one, partial(loss, first))
+                if step.number == 3:
+                    step.update(other, partial(loss, second))
+        return first.state_dict()
+
+    with memory_limit(LIMIT):
+        assert_close(interrupted(partial(go, "stopped"), [-4]), go("straight"), rtol=0, atol=0)
+
+
+def test_a_failed_pass_leaves_no_trace_in_what_is_edited_in_place():
+    def counting(model, batch):
+        for tensor in (model.seen, model.frozen.data, model.by_name["seen"][0], state["seen"]):
+            tensor.add_(len(batch[0]))
+        model.sizes.append(len(batch[0]))
+        return loss(model, batch)
+
+    model, state = hungry(), {"seen": torch.zeros(())}
+    model.seen, model.sizes, model.by_name = torch.zeros(()), [], {"seen": [torch.zeros(())]}
+    model.frozen = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
+    keywords = {"batch_size": 20, "steps": 2, "micro_batch_size": "auto", "device": "cuda", "compile": False}
+    with memory_limit(LIMIT):
+        train(False, table(60), model=model, loss=counting, state=state, **keywords)
+    assert model.sizes == [5] * 8
+    assert [each.item() for each in (model.seen, model.frozen, model.by_name["seen"][0], state["seen"])] == [40] * 4
+
+
+@pytest.mark.parametrize("size", [None, 4])
+def test_fit_holds_one_batch_at_a_time(size):
+    data, model = (torch.randn(64, 2**15), table(64)[1]), torch.nn.Linear(2**15, 3)
+    go = partial(train, False, data, model=model, batch_size=64, micro_batch_size=size, device="cuda", compile=False)
+    assert peak_memory(lambda: go(steps=3, make_optimizer=SGD)) < 1.5 * data[0].nbytes
+
+
+def test_with_a_fixed_size_the_error_says_to_lower_it():
+    with memory_limit(LIMIT), pytest.raises(torch.OutOfMemoryError) as caught:
+        fitted("run", micro_batch_size=10)
+    assert "Lower micro_batch_size" in caught.value.__notes__[0]
+
+
 def wait_for_checkpoint(step):
     while step.number == 5 and not treadle.open("killed").checkpoints:
         time.sleep(0.05)

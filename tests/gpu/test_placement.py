@@ -64,6 +64,18 @@ def test_a_model_spread_over_devices(layout, keywords):
 
 
 @two_gpus
+@pytest.mark.parametrize("joining", [{"batch_size": 4, "accumulate": 2}, {"micro_batch_size": 4}], ids=str)
+def test_fp16_joins_batches_of_a_model_on_two_gpus(joining):
+    model, expected, (x, y) = net(), net(), table(8)
+    model[0].to("cuda:0"), model[2].to("cuda:1")
+    keywords = {"make_optimizer": SGD, "steps": 1, "precision": "fp16", "device": None} | joining
+    train(False, (x, y), model=model, loss=moving_loss, **keywords)
+    F.cross_entropy(expected(x), y).backward()
+    SGD(expected.parameters()).step()
+    assert_close(model.state_dict(), expected.state_dict(), check_device=False, rtol=0, atol=1e-3)
+
+
+@two_gpus
 @pytest.mark.parametrize("device", [None, "auto"])
 def test_a_model_on_the_second_gpu(device):
     assert_trains_in_place(lambda: net().to("cuda:1"), net, loss, device=device)

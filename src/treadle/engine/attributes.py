@@ -46,9 +46,7 @@ class Attributes:
             f"{path}.{name}": value
             for path, module in owners.items()
             for name, value in vars(module).items()
-            if type(value).__module__ != "builtins"
-            and hasattr(value, "__dict__")
-            and not is_library(type(value).__module__)
+            if is_users_object(value)
         }
         return held | owners
 
@@ -90,6 +88,11 @@ class Attributes:
         self._put({key: self._first[key][1] for key in unsaved & self._first.keys()})
         for path, name in unsaved - self._first.keys():
             del vars(owners[path])[name]
+
+
+def is_users_object(value: Any) -> bool:
+    module = type(value).__module__
+    return module != "builtins" and hasattr(value, "__dict__") and not is_library(module)
 
 
 def _kept(value: Any) -> Any:

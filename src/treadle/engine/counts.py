@@ -67,6 +67,7 @@ class Counts(TorchFunctionMode):
         """Of each call. None where it has weights, or an `ignore_index` of its own."""
         self.eager_only = False
         """Whether a count rests on what a graph cannot see."""
+        self.has_routers_loss = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is UNFLATTEN and torch.compiler.is_compiling():
@@ -155,6 +156,7 @@ class Counts(TorchFunctionMode):
         while frame and frame.f_globals.get("__name__", "").startswith((__name__, "torch.")):
             frame = frame.f_back
         self.eager_only |= (inside := bool(frame and frame.f_globals.get("__name__", "").startswith("transformers.")))
+        self.has_routers_loss |= inside
         return inside
 
     def denominators(self, values: Mapping[str, Any]) -> dict[str, Any]:

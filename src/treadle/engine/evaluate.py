@@ -68,7 +68,7 @@ class Scorer:
         reading: Reading,
         precision: str,
         compile: bool = False,
-        split: Split = list,
+        split: Split = lambda batches, function: batches,
         between: Callable[[], None] | None = None,
     ) -> None:
         """`split` cuts batches into micro-batches. `between` is called before each batch, and may raise."""
@@ -90,7 +90,7 @@ class Scorer:
                 self._between()
             batch = to_device(batch, device)
             (reseed if seeds_all or not index else reseed_torch)("score", reading.seed, index, reading.rank)
-            for piece, count in self._split([(batch, count_samples(batch) if samples is None else samples)]):
+            for piece, count in self._split([(batch, count_samples(batch) if samples is None else samples)], function):
                 try:
                     self._samples = count
                     with casting:

@@ -35,4 +35,5 @@ def fit(
     with Loop(data, state=whole, loss=loss, **keywords) as loop:
         for step in loop:
             step.log(step.update(optimizer, loss_of))
+            del step  # and its batch, before the next is moved to the device
     return loop.run

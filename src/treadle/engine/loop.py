@@ -98,4 +98,5 @@ class Loop:
                 schedule.after_step(step, ranks.gather)
             if between.may_be_due(step):
                 between(step)
+            del step, batch  # before the next batch is moved to the device
         reseed("end", self.seed, self.rank)  # for what follows the `for`, whether or not this process took a step

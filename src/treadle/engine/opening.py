@@ -11,6 +11,8 @@ from treadle.engine.options import Options
 from treadle.engine.profile import Profile
 from treadle.engine.setup import Parts
 
+SMALLEST = "Smaller micro-batches cannot help: try bf16, activation checkpointing, or freezing or sharding."
+
 
 def open_run(parts: Parts, options: Options, exits: ExitStack) -> None:
     context, progress, folder, finish, saved = parts.context, parts.progress, parts.folder, parts.finish, parts.saved
@@ -64,7 +66,9 @@ def _explained(device: torch.device, options: Options) -> Iterator[None]:
             raise
         remedy = 'Give micro_batch_size="auto": it splits batches until they fit, and keeps their gradient.'
         if options.micro_batch_size == "auto":
-            remedy = "Smaller micro-batches cannot help: try bf16, activation checkpointing, or freezing or sharding."
+            remedy = SMALLEST
+        elif size := options.micro_batch_size:
+            remedy = f"Lower micro_batch_size, which is {size}." if size != 1 else SMALLEST
         if not any(note.startswith("Treadle") for note in getattr(error, "__notes__", ())):  # a run inside this one
             error.add_note(f"Treadle: out of memory.{devices.memory_in_use(device)} {remedy}")
         raise

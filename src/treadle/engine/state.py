@@ -13,10 +13,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from treadle._torch import eager
 from treadle.data.rng import rng_restorer
+from treadle.engine.attributes import OF_EVERY_MODULE
 from treadle.engine.backend.device import is_spread
 from treadle.engine.context import Resume
 from treadle.engine.modes import holds_trained, is_pretrained, left_in_eval, modes_kept, with_modes
 from treadle.engine.state_io import everything, load_optimizer, put, refill, take, to_device_of
+from treadle.engine.undo import put_back, restorer
 from treadle.errors import UsageError
 from treadle.metrics.values import Carry, Values
 from treadle.runs.weights import is_sharded, sharded_like
@@ -166,18 +168,21 @@ class State:
         return [values[name] for name in names]
 
     def snapshot(self) -> Callable[[], None]:
-        """Returns what undoes a forward pass: it puts back the modules' buffers and attributes, and the RNG."""
+        """Returns what undoes a forward pass: to the modules, the state's other values, and the RNG."""
         parts, restore_rng = list(self.submodules().values()), rng_restorer()
         attributes = [dict(vars(part)) for part in parts]
+        held = [value for own in attributes for name, value in own.items() if name not in OF_EVERY_MODULE]
+        restore_held = restorer([self.values, *held, *(p for part in parts for p in part.parameters(recurse=False))])
         buffers = [(part, *named) for part in parts for named in part.named_buffers(recurse=False)]
         copies = [(part, name, each, each.detach().clone()) for part, name, each in buffers if not is_lazy(each)]
 
         def undo() -> None:
             restore_rng()
+            restore_held()
             for part, own in zip(parts, attributes, strict=True):
                 refill(vars(part), own)
             for part, name, buffer, copy in copies:
-                setattr(part, name, refill(buffer, copy))
+                setattr(part, name, put_back(buffer, copy))
 
         return undo
 

@@ -48,9 +48,7 @@ class Updates:
         self._context, self._options, self._state, self._progress = context, options, state, progress
         self._record, self._wants_norm, self._may_end_early, self._paused = record, wants_norm, may_end_early, paused
         self._checks = Checks(context.device, context.plain)
-        self.micro_batches = MicroBatches(
-            options.micro_batch_size, context, state.is_sharded, halvings, state.snapshot, self.write_plans
-        )
+        self.micro_batches = MicroBatches(options.micro_batch_size, context, state, halvings, self.write_plans)
         self.channels_last = False
         self.current: StepRecord | None = None
         """The step whose body is running."""
@@ -116,7 +114,7 @@ class Updates:
             from treadle.engine.compile import policy
 
             counter, plan.why = policy.counter_for(wanted, None if left is None else left * len(pieces))
-        plan.shape = shape_of(self.micro_batches.split(step.number, pieces)[0][0])
+        plan.shape = shape_of(self.micro_batches.split(step.number, pieces, loss)[0][0])
         found = update(step, loss, pieces, stepping, counter)
         if not gradients_of(update.fused.trainable) and not (update.scaler and update.overflow):
             unreached = f"depends on no trainable parameter of {update.name!r}: is it detached, or of another model?"

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from treadle._torch import eager
+from treadle.data.batches import clone_batch
 from treadle.engine.backend.device import HALF_TYPES, autocast
 from treadle.engine.context import Context
 from treadle.engine.counts import Counts, Watcher, denominators_in_graph
@@ -87,7 +88,9 @@ def nonzero(count: Any) -> Any:
 
 
 class Backward:
-    def __init__(self, context: Context, plan: Plan, checks: Checks, scaler: LossScaler | None) -> None:
+    def __init__(self, context: Context, plan: Plan, checks: Checks, scaler: LossScaler | None, copies: bool) -> None:
+        """`copies` is whether a pass may be repeated, and so gets a copy of its batch: a loss may edit that."""
+        self._copies = copies
         self._context, self._plan, self._checks, self._scaler = context, plan, checks, scaler
         self._device, self._half = context.device.type, HALF_TYPES.get(context.precision)
         self._forward = context.timer.timed("forward", forward)
@@ -107,12 +110,14 @@ class Backward:
         """Leave this rank's gradients in `.grad`, still to be given to `finish`."""
         ranks = self._context.ranks
         if len(pieces) == 1 and ranks.size == 1:
-            return [self._add(graph, loss, pieces[0][0], parameters, False, (1, 1), None, None)], None
+            batch = clone_batch(pieces[0][0]) if self._copies else pieces[0][0]
+            return [self._add(graph, loss, batch, parameters, False, (1, 1), None, None)], None
         all_reduce, nominal, passes = AllReduce(parameters, ranks) if ranks.size > 1 else None, self._plan.nominal, []
         watcher = Watcher()
         if ranks.size == 1:  # on several, only the steps before can show that ranks may differ
             self._targets_per_sample = None
         for index, (batch, samples) in enumerate(pieces, 1):
+            batch = clone_batch(batch) if self._copies else batch
             real, last = samples != 0, all_reduce if overlaps and index == len(pieces) else None
             weights = (real / nominal, (samples or 0) / nominal)
             counts = (
@@ -181,7 +186,8 @@ class Backward:
             self._targets_per_sample = share
         if objective.requires_grad and parameters:
             seed = seed_of(found, joined, weights)
-            seed = seed * self._scaler.scale if self._scaler else seed
+            if self._scaler:  # the count is on the loss's device, which may not be the run's
+                seed = (seed.to(self._context.device) if isinstance(seed, Tensor) else seed) * self._scaler.scale
             if self._has_others is False and not overlap:  # with no list of inputs and no hooks, it suits any graph
                 self._backward(objective, seed, [])
             else:

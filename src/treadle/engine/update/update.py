@@ -63,7 +63,7 @@ class Update:
             kind = type(optimizer).__name__
             raise UsageError(f"{kind} cannot work on scaled losses: use another precision than fp16")
         self.plan = Plan()
-        self.backward = Backward(context, self.plan, checks, self.scaler)
+        self.backward = Backward(context, self.plan, checks, self.scaler, micro_batches.auto)
         self.fused = Fused(optimizer, context.device, not context.plain and context.device.type in TESTED)
         self.compiled: Compiled | None = None
         self.overflow: Any = None
@@ -108,7 +108,7 @@ class Update:
             return pieces, *self.backward(graph, loss, pieces, parameters, overlaps)
 
         micro, guarded = self._micro_batches, partial(compiled.attempt, attempt) if compiled else attempt
-        pieces, passes, all_reduce = micro.run(step.number, guarded, pieces) if micro.size else guarded(pieces)
+        pieces, passes, all_reduce = micro.run(step.number, guarded, pieces, loss) if micro.size else guarded(pieces)
         return self.backward.finish(passes, pieces, parameters, all_reduce)
 
     def check_and_clip(

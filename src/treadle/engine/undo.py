@@ -1,0 +1,74 @@
+"""Undoing what a forward pass has edited in place: tensors, containers, generators and the user's objects."""
+
+from collections import deque
+from collections.abc import Callable
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from treadle.data.batches import NOT_DATA
+from treadle.data.rng import GENERATORS, generator_state, set_generator_state
+from treadle.engine.attributes import MAX_DEPTH, MOST_ITEMS, SCALARS, is_users_object
+from treadle.engine.state_io import refill
+
+MOST_BYTES = 16 << 20  # a frozen backbone must not be copied at each step
+MOST_ENTERED = 1000  # nor a replay buffer walked
+
+
+def restorer(values: list[Any]) -> Callable[[], None]:
+    """Returns what puts back these values and all that they hold. Of arrays, only the smallest are copied."""
+    found: dict[int, Any] = {}
+    for _ in range(MAX_DEPTH + 1):
+        new = {id(value): value for value in values if type(value) not in SCALARS and id(value) not in found}
+        found |= new
+        values = [item for value in new.values() for item in _inside(value)]
+    generators = [(each, generator_state(each)) for each in found.values() if isinstance(each, GENERATORS)]
+    containers = [
+        (each, dict(each) if isinstance(each, dict) else list(each))
+        for each in found.values()
+        if isinstance(each, list | dict | deque | set) and len(each) <= MOST_ITEMS
+    ]
+    arrays, room = [], MOST_BYTES
+    for array in sorted(filter(_is_array, found.values()), key=lambda array: array.nbytes):
+        if (room := room - array.nbytes) >= 0:
+            arrays.append((array, array.clone() if isinstance(array, Tensor) else array.copy()))
+
+    def restore() -> None:
+        for generator, state in generators:
+            set_generator_state(generator, state)
+        for live, kept in containers:
+            if len(live) != len(kept) or not all(map(is_, _items(live), _items(kept))):
+                refill(live, kept)
+        for live, kept in arrays:
+            put_back(live, kept)
+
+    return restore
+
+
+def put_back(live: Any, kept: Any) -> Any:
+    """What is unchanged is not written to: it may be read-only, or saved for another backward pass."""
+    if isinstance(live, np.ndarray):
+        return live if np.array_equal(live, kept) else refill(live, kept)
+    return live if _is_dense(live) and live.dtype == kept.dtype and torch.equal(live, kept) else refill(live, kept)
+
+
+def _items(container: Any) -> Any:
+    return [*container, *container.values()] if isinstance(container, dict) else container
+
+
+def _inside(value: Any) -> Any:
+    if isinstance(value, list | tuple | deque | dict):
+        return _items(value) if len(value) <= MOST_ENTERED else ()
+    return [vars(value)] if not isinstance(value, (Tensor, Optimizer, *NOT_DATA)) and is_users_object(value) else ()
+
+
+def _is_dense(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+def _is_array(value: Any) -> bool:
+    return type(value) is np.ndarray or (_is_dense(value) and not (value.requires_grad or value.is_meta))
