@@ -43,8 +43,8 @@ def restorer(values: list[Any]) -> Callable[[], None]:
         for live, kept in containers:
             if len(live) != len(kept) or not all(map(is_, _items(live), _items(kept))):
                 refill(live, kept)
-        for live, kept in arrays:
-            put_back(live, kept)
+        for array, copy in arrays:
+            put_back(array, copy)
 
     return restore
 

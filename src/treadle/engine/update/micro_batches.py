@@ -102,7 +102,7 @@ class MicroBatches:
         if key not in self._checked:
             batch, samples = max(batches, key=lambda piece: piece[1] or 0)
             rows = samples or count_samples(batch) or 0
-            if check_split(loss, batch, rows, size, self._state, self._context, retries=self.auto):
+            if check_split(loss, batch, rows, size, self._state, self._context):
                 self._checked.add(key)
 
 

@@ -87,11 +87,8 @@ def _products_use_tf32(context: Context) -> bool:
     return context.precision == "tf32" or getattr(torch.backends.cuda.matmul, "fp32_precision", "") == "tf32"
 
 
-def check_split(loss: Loss, batch: Any, rows: int, size: int, state: State, context: Context, retries: bool) -> bool:
-    """Raises if the loss must not be split. False if it is too early to tell. The state and the RNG stay as they are.
-
-    `retries` is whether the caller answers an OOM with a smaller size.
-    """
+def check_split(loss: Loss, batch: Any, rows: int, size: int, state: State, context: Context) -> bool:
+    """Raises if the loss must not be split. False if it is too early to tell. The state and the RNG are kept."""
     if rows <= size or any(map(is_lazy, state.parameters().values())):
         return False
     modules, samples = list(state.modules.values()), max(2, size)
@@ -103,7 +100,7 @@ def check_split(loss: Loss, batch: Any, rows: int, size: int, state: State, cont
             exits.enter_context(each)
         for module in modules:
             module.eval()
-        trial = Trial(loss, context, time_first, exits)
+        trial, too_large = Trial(loss, context, time_first, exits), False
         try:
             for first in range(0, rows - samples + 1, samples)[:TRIALS]:
                 if fault := _difference(trial, partial(slice_batch, batch, rows), first, first + samples):
@@ -111,10 +108,11 @@ def check_split(loss: Loss, batch: Any, rows: int, size: int, state: State, cont
         except NothingToCheck:
             return True
         except Exception as error:  # if the loss is at fault, the real pass raises it
-            if retries and size > 1 and is_oom(error):
-                raise
-            context.say(f"Note: micro_batch_size takes the loss for a mean. A trial in eval mode failed: {error!r}")
-            return True
+            if not (too_large := samples > 2 and is_oom(error)):
+                context.say(f"Note: micro_batch_size takes the loss for a mean. A trial in eval mode failed: {error!r}")
+                return True
+    if too_large:  # it must not make "auto" halve, since a resume tries the loss at another step
+        return check_split(loss, batch, rows, samples // 2, state, context)
     if fault:
         raise UsageError(NOT_A_MEAN.format(whole=fault[0], joined=fault[1], samples=samples))
     return True
