@@ -233,3 +233,24 @@ print(run.plan["plain"], run.metrics["train/loss"])
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     expected = train(False, model=net(), average=0.5, clip=0.1)[2].metrics["train/loss"]
     assert said[0] == "True" and float(said[1]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_parameter_that_is_unfrozen_late_is_averaged_from_where_it_stood():
+    def go(run, hook=(), **keywords):
+        model, seen = net(), []
+        model[0].requires_grad_(False)
+
+        def unfreeze(step):
+            seen.append(model[0].weight.detach().clone())
+            model[0].requires_grad_(step.number >= 3)
+
+        hooks = [unfreeze, hook or (lambda step: None)]
+        return *train(run, model=model, make_optimizer=SGD, steps=6, average=0.8, hooks=hooks, **keywords), seen
+
+    straight = go("straight", save=2, keep="all")
+    expected = straight[3][0]
+    for weight in straight[3][1:]:
+        expected = 0.8 * expected + 0.2 * weight
+    assert not torch.equal(expected, straight[3][0])
+    assert_close(straight[0][0].weight, expected)
+    assert_identical(interrupted(partial(go, "stopped"), [2, 3]), straight)

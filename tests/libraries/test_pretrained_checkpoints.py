@@ -215,7 +215,7 @@ ADAPTERS = {
 @pytest.mark.parametrize(("build", "new"), ADAPTERS.values(), ids=ADAPTERS)
 def test_an_adapter_stores_what_its_base_lacks_and_peft_loads_it(build, new):
     publish()
-    model, _, run = tune(build(), average=0.5)
+    model, _, run = tune(build(), average=0.5, make_optimizer=torch.optim.AdamW)  # with the frozen parameters too
     assert stored_values(run.checkpoint()) == trainable(model) + new
     assert_same_weights(run.weights(), model)
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(run.checkpoint())

@@ -118,6 +118,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         fallbacks=plan["fallbacks"],
         earlier_fallbacks=folder.previous.get("plan", {}).get("fallbacks", []),
         paused=status.paused,
+        on_change=ema.adopt_unfrozen,
     )
     exits.callback(updates.close)
     logger = Logger(

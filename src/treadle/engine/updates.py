@@ -40,11 +40,12 @@ class Updates:
         fallbacks: list[dict[str, Any]],
         earlier_fallbacks: list[dict[str, Any]],
         paused: Callable[[], Any],
+        on_change: Callable[[], None],
     ) -> None:
         """`halvings` and `fallbacks` are lists in run.json. What runs inside `paused` is no training time."""
         self._fallbacks, self._earlier_fallbacks = fallbacks, earlier_fallbacks
         self._new_fallbacks: list[dict[str, Any]] = []
-        self._shares_fallbacks = False
+        self._shares_fallbacks, self._on_change = False, on_change
         self._context, self._options, self._state, self._progress = context, options, state, progress
         self._record, self._wants_norm, self._may_end_early, self._paused = record, wants_norm, may_end_early, paused
         self._checks = Checks(context.device, context.plain)
@@ -74,6 +75,7 @@ class Updates:
         update = self._each[optimizer] = Update(
             name, optimizer, self._clips[name], self._context, self._checks, self.micro_batches, self._wants_norm
         )
+        update.fused.on_change = self._on_change
         self._exits.callback(update.close)
         grad_scaler = bool(self._state.of_type(torch.amp.GradScaler))
         self._manual.append(ManualStep(update, self._context, lambda: self.current, grad_scaler))

@@ -58,6 +58,8 @@ class Fused:
         self.groups: list[Group] | None = None
         """What a step of all trainable parameters changes. None if the optimizer must take that step itself."""
         self.all_float32 = False
+        self.on_change: Callable[[], Any] = bool
+        """Called before a step whose parameters may be others than the last one's."""
 
     def refresh(self, stepping: bool = False) -> None:
         """Unless the engine is `stepping`, an accelerator's step will be the optimizer's own."""
@@ -69,6 +71,7 @@ class Fused:
             self._gather()
 
     def _gather(self) -> None:
+        self.on_change()
         listed = [parameter for settings in self.optimizer.param_groups for parameter in settings["params"]]
         self.every = list(dict.fromkeys(listed))  # tied weights may be listed twice, and torch then steps them twice
         self._repeats = len(self.every) < len(listed)
