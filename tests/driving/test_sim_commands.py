@@ -161,8 +161,8 @@ def test_a_run_senses_on_the_road_what_was_recorded_for_it(collected, model):
 
 def test_drive_takes_the_best_weights_or_the_last(collected, monkeypatch):
     train(f"--data {collected} --angles 0 --steps 1 --run run")
-    loaded, weights = [], treadle.Run.weights
-    monkeypatch.setattr(treadle.Run, "weights", lambda run, which, *rest: loaded.append(which) or weights(run, 1))
+    loaded, load = [], treadle.Run.load
+    monkeypatch.setattr(treadle.Run, "load", lambda run, model, which, raw: loaded.append(which) or load(run, model, 1))
     monkeypatch.setattr(testing, "attempts", lambda *arguments: [Outcome("lost", True)])
     for flags in ("", "--checkpoint last"):
         assert main(f"driving drive run --looks seen --densities empty {flags}".split()) == 0

@@ -26,7 +26,6 @@ class EMA:
         """Each one's average. It begins as a copy after its first step."""
         self._statistics: dict[tuple[nn.Module, str], Tensor] = {}  # by name, since a buffer may be replaced
         self._sizes: list[int] | None = None
-        self._given = set(state.trained() if decay else ())
 
     def averages(self) -> dict[Tensor, Tensor]:
         return self._parameters | {getattr(*place): average for place, average in self._statistics.items()}
@@ -48,12 +47,13 @@ class EMA:
                 eager.foreach_lerp_(averages, now, weight)
         if self._sizes != (sizes := [len(g["params"]) for each in self._optimizers for g in each.param_groups]):
             self._sizes = sizes
-            self._adopt(lambda tensor: None if tensor in self._given and _is_frozen(tensor) else tensor)
+            frozen = set(filter(_is_frozen, self._state.in_first_groups()))
+            self._adopt(lambda tensor: None if tensor in frozen else tensor)
 
     def adopt_unfrozen(self) -> None:
         """Before a step. A frozen parameter is its own average, and needs no copy until it is about to move."""
         if self._parameters:
-            self._adopt(lambda tensor: tensor if tensor in self._given and not _is_frozen(tensor) else None)
+            self._adopt({each: each for each in self._state.in_first_groups() if not _is_frozen(each)}.get)
 
     def _adopt(self, start: Any) -> None:
         """Begin to average each trained tensor and statistic for which `start` gives a value."""

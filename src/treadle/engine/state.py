@@ -83,6 +83,11 @@ class State:
         listed = [p for optimizer in optimizers.values() for group in optimizer.param_groups for p in group["params"]]
         return [parameter for parameter in listed if parameter.is_floating_point() or parameter.is_complex()]
 
+    def in_first_groups(self) -> list[Tensor]:
+        """The optimizers' parameters, without the groups that were added during the run."""
+        groups = [each.param_groups[: self._groups.get(name, 0)] for name, each in self.optimizers.items()]
+        return [parameter for own in groups for group in own for parameter in group["params"]]
+
     def named_buffers(self) -> dict[str, Tensor]:
         return {key: b for name, m in self.modules.items() for key, b in m.named_buffers(name) if not is_lazy(b)}
 
