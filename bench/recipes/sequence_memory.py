@@ -4,6 +4,7 @@ python -m bench.recipes.sequence_memory
 """
 
 import argparse
+import gc
 from functools import partial
 from itertools import accumulate
 
@@ -28,6 +29,7 @@ CONTENDERS = {
 
 def peak_bytes(work):
     """The most that torch's allocator held at once during `work`, beyond what it held before."""
+    gc.collect()  # what earlier work has left would be freed meanwhile, and count against it
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

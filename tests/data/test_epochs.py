@@ -1,5 +1,6 @@
 """Data is told its epoch wherever `set_epoch` sits, and edits of it show at the next batch."""
 
+import multiprocessing
 from functools import partial
 from pathlib import Path
 
@@ -192,7 +193,9 @@ def test_persistent_workers_inside_an_iterable_are_told():
         def __iter__(self):
             yield from self.loaders["a"]
 
+    before = multiprocessing.active_children()
     assert trained(Relay) == [[0] * 4, [1] * 4, [2] * 4]
+    assert multiprocessing.active_children() == before
 
 
 def told_by_the_program(kind, wrap, tell, stops=()):

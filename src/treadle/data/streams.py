@@ -255,6 +255,9 @@ class Stream(Described):
     def close(self) -> None:
         end_workers(self._iterator)
         self._stop()
+        for inner in objects_in(self.batches) if self._was_read else ():
+            if isinstance(inner, DataLoader) and inner is not self.batches and not hasattr(inner, "state_dict"):
+                end_workers(forget_kept_workers(inner))  # they ignore the signal by which torch ends them
         self._epochs.close()
         self._at_epoch_start.close()
         super().close()
