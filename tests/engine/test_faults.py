@@ -172,13 +172,13 @@ def test_a_second_writer_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("thesis.tex", "mine"), ("run.json", "{}"), ("run.json", '{"format": 3}')]
+    ("name", "content"), [("thesis.tex", "mine"), ("run.json", "{}"), ("run.json", '{"format": 4}')]
 )
 def test_a_folder_that_is_not_a_run_of_this_format_is_left_alone(name, content):
     Path("folder").mkdir()
     Path("folder", name).write_text(content)
     for use in (train, treadle.open):
-        with pytest.raises(treadle.UsageError, match="format 3" if "3" in content else "not a run"):
+        with pytest.raises(treadle.UsageError, match="format 4" if "4" in content else "not a run"):
             use("folder")
     assert [(path.name, path.read_text()) for path in Path("folder").iterdir()] == [(name, content)]
 

@@ -15,7 +15,7 @@ from treadle.runs.history import Row
 from treadle.runs.lock import is_held
 
 T = TypeVar("T")
-FORMAT = 2
+FORMAT = 3
 RECORD, STATUS, LOCK = "run.json", "status.json", ".lock"
 ACTIVE = ("loading", "training")
 
