@@ -102,7 +102,7 @@ def test_a_checkpoint_is_durable_before_it_is_named_and_before_an_old_one_goes(m
     monkeypatch.setattr(
         os, "fsync", lambda file: events.append(Path(f"/proc/self/fd/{file}").resolve().name) or fsync(file)
     )
-    monkeypatch.setattr(os, "replace", lambda old, new: events.append(f"to {Path(new).name}") or rename(old, new))
+    monkeypatch.setattr(os, "replace", lambda old, new: events.append(f"to {Path(new).stem}") or rename(old, new))
     train("run", steps=8, save=4, keep=1)
     last = events[events.index("to step-000000004") :]
     last = last[last.index("history.jsonl") :]

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,7 +14,7 @@ from urllib.parse import quote
 from xxhash import xxh128
 
 from treadle.errors import UsageError
-from treadle.runs.files import read_json, rename, sync
+from treadle.runs.files import move_folder, read_json, retried, sync
 
 FOLDER, MANIFEST, STATE = "checkpoints", "manifest.json", "state.pt"
 START = ".start"
@@ -23,7 +24,7 @@ RAW_EXTRA = ".raw.extra.pt"
 TRAINED = ".trained.safetensors"
 """WEIGHTS beside FROZEN in a Transformers model, whose `from_pretrained` would take model.safetensors for the whole."""
 ADAPTER, BASE, ALIASES = "adapter_model.safetensors", ".base.json", ".aliases.json"
-REPLACED = ".replaced-"
+REPLACED, REMOVED = ".replaced-", ".removed"
 
 
 class Damaged(UsageError):
@@ -56,7 +57,9 @@ def write(
     """
     draft = target.with_name(".draft")
     check()
-    draft.mkdir(parents=True)
+    if draft.exists():
+        remove(draft)
+    draft.mkdir(parents=True, exist_ok=True)
     try:
         listed = {name: _store(draft / name, content) for name, content in files.items()}
         for name, source in linked.items():
@@ -71,8 +74,9 @@ def write(
         sync(draft)
         check()
         if target.exists():
-            rename(target, target.with_name(REPLACED + target.name))
-        rename(draft, target)
+            remove(target.with_name(REPLACED + target.name))
+            move_folder(target, target.with_name(REPLACED + target.name), MANIFEST)
+        move_folder(draft, target, MANIFEST)
         sync(target.parent)
     finally:
         check()
@@ -83,14 +87,31 @@ def tidy(folder: Path) -> None:
     """Clear up after a save that was cut short."""
     for replaced in folder.glob(REPLACED + "*"):
         original = folder / replaced.name.removeprefix(REPLACED)
-        remove(replaced) if original.exists() else rename(replaced, original)
-    for name in (".draft", ".removed"):
-        shutil.rmtree(folder / name, ignore_errors=True)
+        if not is_complete(original):  # where a folder moves file by file, each of the two may hold a part
+            if is_complete(replaced):
+                remove(original)
+            move_folder(replaced, original, MANIFEST)
+        remove(replaced)
+    for leftover in [folder / ".draft", *folder.glob(REMOVED + "*")]:
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def remove(checkpoint: Path) -> None:
-    shutil.rmtree(checkpoint.with_name(".removed"), ignore_errors=True)
-    shutil.rmtree(rename(checkpoint, checkpoint.with_name(".removed")), ignore_errors=True)
+    """It never fails. What cannot go yet, as a file on NFS that someone has open, is tried again after each save."""
+    try:
+        checkpoint = checkpoint.replace(checkpoint.with_name(f"{REMOVED}.{os.urandom(6).hex()}"))
+    except OSError:
+        with suppress(OSError):
+            (checkpoint / MANIFEST).unlink()
+    shutil.rmtree(checkpoint, ignore_errors=True)
+
+
+def is_complete(checkpoint: Path) -> bool:
+    """Whether all its files are there. They are not read."""
+    try:
+        return all((checkpoint / name).exists() for name in manifest(checkpoint)["files"])
+    except Damaged:
+        return False
 
 
 def manifest(checkpoint: Path) -> dict[str, Any]:
@@ -176,7 +197,8 @@ def _store(path: Path, content: Any) -> dict[str, Any]:
 
     if path.suffix == WEIGHTS:
         safetensors.torch.save_file(content, path, {"format": "pt"})
-        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+        with suppress(OSError):  # some mounts have no modes
+            path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
     elif path.suffix == ".json":
         path.write_text(json.dumps(content, indent=1))
     else:
@@ -188,7 +210,7 @@ def _store(path: Path, content: Any) -> dict[str, Any]:
 
 
 def _measure(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
+    with retried(lambda: path.open("rb")) as file:
         return {"xxh128": hashlib.file_digest(file, xxh128).hexdigest(), "bytes": file.tell()}
 
 

@@ -1,11 +1,13 @@
 """Files that are whole or absent."""
 
+import errno
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -15,6 +17,8 @@ T = TypeVar("T")
 POSIX_FILES = hasattr(os, "O_DIRECTORY")
 """False on Windows, which cannot open a folder, nor rename or replace a file that someone has open."""
 BUSY_SECONDS = 5
+BUSY = (errno.ESTALE, errno.EBUSY, errno.ETXTBSY)
+UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOLCK, 524)  # 524: Linux's ENOTSUPP
 URL = re.compile(r"(\w+::)*(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):/")
 """Also matches s3:/bucket, which is what Path makes of a URL, and fsspec's chains. A drive letter is no scheme."""
 
@@ -33,26 +37,45 @@ def sync(path: Path) -> None:
     """Make a file's contents, or a folder's list of names, durable."""
     if not POSIX_FILES and path.is_dir():
         return
-    descriptor = os.open(path, os.O_RDONLY if POSIX_FILES else os.O_RDWR)
+    descriptor = retried(lambda: os.open(path, os.O_RDONLY if POSIX_FILES else os.O_RDWR))
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (*UNSUPPORTED, errno.EACCES, errno.EBADF):  # what mounts say that cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 
 
 def rename(source: Path, target: Path) -> Path:
-    """Rename a file or folder in one step, replacing a file at `target`."""
-    return _retried(lambda: source.replace(target))
+    """Rename a file in one step, replacing any at `target`."""
+    return retried(lambda: source.replace(target), if_denied=True)
 
 
-def _retried(operation: Callable[[], T]) -> T:
-    """On Windows a reader, such as `treadle status` or a virus scanner, and a rename each block the other briefly."""
+def move_folder(source: Path, target: Path, last: str = "") -> Path:
+    """In one step where that can be done. Otherwise file by file, into what `target` holds, ending with `last`."""
+    try:
+        return retried(lambda: source.replace(target), if_busy=False)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOSPC, errno.EIO):
+            raise
+    target.mkdir(exist_ok=True)
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == last):
+        if not entry.name.startswith(".nfs"):
+            (move_folder if entry.is_dir() else rename)(entry, target / entry.name)
+    shutil.rmtree(source, ignore_errors=True)
+    return target
+
+
+def retried(operation: Callable[[], T], if_denied: bool = False, if_busy: bool = True) -> T:
+    """On Windows and CIFS a reader and a rename each block the other briefly. On NFS a replaced file is stale."""
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
             return operation()
-        except PermissionError:
-            if POSIX_FILES or time.monotonic() > deadline:
+        except OSError as error:
+            denied = isinstance(error, PermissionError) and (if_denied or not POSIX_FILES)
+            if not (denied or (if_busy and error.errno in BUSY)) or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)
 
@@ -73,7 +96,8 @@ def whole_file(
             sync(draft)
         rename(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
     if durable:
         sync(path.parent)
 
@@ -89,6 +113,6 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(_retried(path.read_bytes))
+        return json.loads(retried(path.read_bytes))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error

@@ -1,6 +1,7 @@
 """The one writer of a run's folder."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -11,13 +12,15 @@ from typing import Any
 
 from treadle.errors import UsageError
 from treadle.runs import checkpoints, history
-from treadle.runs.files import local_path, read_json, write_json
+from treadle.runs.files import local_path, move_folder, read_json, write_json
 from treadle.runs.history import History
 from treadle.runs.lock import Lock
 from treadle.runs.run import LOCK, RECORD, STATUS, Run, read_record
 
 OUTPUTS, CUT = "outputs", "outputs-cut"
-NOT_CONTENT = ("validation", LOCK, ".DS_Store", "lost+found")  # a validator may start before the trainer
+NOT_CONTENT = ("validation", ".DS_Store", "lost+found")  # a validator may start before the trainer
+UNLINKED = re.compile(r"\.(nfs|fuse_hidden|__smb)[0-9A-Fa-f]+$")
+"""What mounts call a deleted file that is still open."""
 
 
 class Folder:
@@ -96,13 +99,14 @@ class Folder:
         """From here on the folder is a run. Checkpoints that were passed over keep their files, under another name."""
         for bad, reason in self._damaged.items():
             names = (bad.with_name(f"damaged-{bad.name}" + f"-{n}" * (n > 1)) for n in count(1))
-            kept = bad.rename(next(name for name in names if not name.exists()))
+            kept = move_folder(bad, next(name for name in names if not name.exists()))
             say(f"{reason}. It is passed over, and kept as {kept.name}.")
         if self.path:
             (self.path / OUTPUTS).mkdir(exist_ok=True)
             self.history = History(self.path / history.FILE)
             for draft in self.path.glob(".*.json.*.draft"):
-                draft.unlink()
+                with suppress(OSError):
+                    draft.unlink()
 
     @property
     def is_lost(self) -> bool:
@@ -126,7 +130,8 @@ class Folder:
 
     def outputs(self) -> list[str]:
         top = self.path / OUTPUTS if self.path else None
-        found = (os.path.join(folder, name) for folder, _, names in (os.walk(top) if top else ()) for name in names)
+        walk = os.walk(top) if top else ()
+        found = (os.path.join(folder, name) for folder, _, names in walk for name in names if not UNLINKED.match(name))
         return [path[len(str(top)) + 1 :] for path in found]
 
     def move_outputs(self, names: Iterable[str], source: str, target: str) -> None:
@@ -142,16 +147,16 @@ class Folder:
             if self.run.path and (self.run.path / RECORD).exists() and not self.is_lost:
                 self.run._documents = {}
             if self.path and self._lock:
-                if not (self.is_lost or (self.path / RECORD).exists()):  # refused before it began, so leave no trace
+                refused = not (self.is_lost or (self.path / RECORD).exists())  # before it began, so leave no trace
+                self._lock.release(remove=refused)
+                if refused and self._made:
                     with suppress(OSError):
-                        (self.path / LOCK).unlink()
-                        if self._made:
-                            self.path.rmdir()
-                self._lock.release()
+                        self.path.rmdir()
 
 
 def existing_record(path: Path) -> dict[str, Any]:
-    names = [name for name in os.listdir(path) if name not in NOT_CONTENT and not name.startswith(f".{RECORD}.")]
+    names = [name for name in os.listdir(path) if name not in NOT_CONTENT and not UNLINKED.match(name)]
+    names = [name for name in names if not name.startswith((LOCK, f".{RECORD}."))]
     if names and not (path / RECORD).exists():
         raise UsageError(f"{path} is not a run, and is not empty (it holds {min(names)}): choose another folder")
     return read_record(path) if names else {}

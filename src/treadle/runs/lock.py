@@ -3,10 +3,14 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote
+
+from treadle.runs.files import POSIX_FILES, UNSUPPORTED, retried
+from treadle.runs.lease import Lease, locks_locally
 
 Unlock = Callable[[], None]
 _held: dict["Lock", tuple[Unlock, os.stat_result]] = {}
@@ -15,28 +19,50 @@ _held: dict["Lock", tuple[Unlock, os.stat_result]] = {}
 class Lock:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lease: Lease | None = None
 
     def acquire(self, wait: float = 0.5) -> bool:
         """Whether the lock was taken. The short wait outlasts a reader's probe."""
         deadline = time.monotonic() + wait
-        while not (unlock := _try_lock(self.path, exclusive=True)):
+        if wait:
+            Lease(self.path).outwait()
+        while not (unlock := self._try()):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.01)
         _held[self] = unlock, self.path.stat()
         return True
 
+    def _try(self) -> Unlock | None:
+        if not (unlock := _try_lock(self.path, exclusive=True)):
+            return None
+        lease, self._lease = Lease(self.path), None
+        if lease.path.exists() or locks_locally(self.path) or not _is_locked(self.path):
+            if not lease.take():
+                unlock()
+                return None
+            self._lease = lease
+        return unlock
+
     def is_intact(self) -> bool:
         """Whether this process holds the lock, and the path still names the file that was locked."""
+        if self._lease:  # the mounts that need one may also number their files anew
+            return self in _held and self._lease.is_ours()
         try:
-            return self in _held and os.path.samestat(_held[self][1], self.path.stat())
+            return self in _held and os.path.samestat(_held[self][1], retried(self.path.stat))
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    def release(self) -> None:
+    def release(self, remove: bool = False) -> None:
         if self in _held:
             unlock, _ = _held.pop(self)
-            unlock()
+            # Windows cannot delete an open file. Elsewhere, someone could lock it between the two steps.
+            steps: list[Unlock] = [self.path.unlink] * remove + [unlock]
+            for step in steps if POSIX_FILES else reversed(steps):
+                with suppress(OSError):
+                    step()
+            if self._lease:
+                self._lease.release()
 
     def __enter__(self) -> Self:
         self.acquire(wait=float("inf"))
@@ -47,6 +73,10 @@ class Lock:
 
 
 def is_held(path: Path) -> bool:
+    return _is_locked(path) or Lease(path).is_held()
+
+
+def _is_locked(path: Path) -> bool:
     try:
         unlock = _try_lock(path, exclusive=False)
     except FileNotFoundError:
@@ -57,12 +87,15 @@ def is_held(path: Path) -> bool:
 
 
 def _try_flock(path: Path, exclusive: bool) -> Unlock | None:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT if exclusive else os.O_RDONLY, 0o666)
+    descriptor = retried(lambda: os.open(path, os.O_RDWR | os.O_CREAT if exclusive else os.O_RDONLY, 0o666))
     try:
         fcntl.flock(descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:  # if it is, the lock excludes nobody, and so a lease is taken
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError | PermissionError):  # CIFS says the latter
+                return None
+            raise
     return partial(os.close, descriptor)
 
 
