@@ -11,6 +11,8 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
 
+from treadle._torch import guards
+
 SETTINGS = {
     "trace_autograd_ops": True,  # `torch.autograd.grad` is part of the graph
     "skip_nnmodule_hook_guards": False,  # a hook that is added later is noticed
@@ -35,8 +37,13 @@ class Function:
 
     def trace(self, *arguments: Any, unrolls: bool) -> None:
         """As `run`, but a graph is made if none serves. `unrolls` lets it hold recurrent layers."""
+        guards.failures(self._function.__code__).clear()
         with config.patch(SETTINGS | {"allow_rnn": unrolls}):
             torch.compile(self._function, backend=self._backend, fullgraph=True, dynamic=False)(*arguments)
+
+    def changed_value(self) -> str:
+        """The value for whose sake the latest trace was made, if that is known."""
+        return next(filter(None, map(guards.value_in, guards.failures(self._function.__code__))), "")
 
     def clear(self) -> None:
         reset_code(self._function.__code__)

@@ -90,6 +90,10 @@ class Graphs:
         short = max(rows, default=0) <= MOST_ROWS_UNROLLED and max(others, default=0) <= LONGEST_UNROLLED
         return short and self._device.type == "cpu" and all(p.numel() <= LARGEST_UNROLLED for p in call.parameters)
 
+    def changing(self) -> str:
+        """Names the Python value for whose sake the latest graph was traced."""
+        return f"a Python value that keeps changing: {self._function.changed_value()}".removesuffix(": ")
+
     def clear(self) -> None:
         while self._kernels:
             self._kernels.pop().close()

@@ -51,7 +51,7 @@ def compiled(function: Any, first: Any, device: torch.device, half: bool, counte
             if not why and shape_of(batch) == shape:
                 if not (outcome := graphs(*(arguments := (function, batch, counted)))):
                     if (misses := misses + 1) > MOST_GRAPHS:
-                        raise Mismatch("it reads a Python value that keeps changing")
+                        raise Mismatch(f"it reads {graphs.changing()}")
                     graphs.trace(arguments, known := Call(batch, half, list(function.args[-1].parameters())))
                     outcome = graphs.rehearse(arguments, known, []) and graphs(*arguments)
                 if outcome:

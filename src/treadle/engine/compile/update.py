@@ -142,9 +142,9 @@ class CompiledUpdate:
         plan.misses += bool(self._traced) or not plan.graphs or plan.misses > 1
         self._traced.append(digest)
         if plan.misses > MOST_MISSES:
-            raise Mismatch("the loss reads or changes a Python value that differs at each step")
+            raise Mismatch(f"at each step the loss reads or changes {self._graphs.changing()}")
         if len({*plan.graphs, *self._traced}) > MOST_GRAPHS:
-            raise Mismatch("the loss reads a Python value that keeps changing; keep that value in a tensor")
+            raise Mismatch(f"the loss reads {self._graphs.changing()}; keep that value in a tensor")
 
     def _fall_back(self, why: str) -> Any:
         self._graphs.clear()
