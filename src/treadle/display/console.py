@@ -1,9 +1,10 @@
 """What a run says: a progress bar on a terminal, plain lines elsewhere, and always log.txt."""
 
 import sys
+import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -12,6 +13,7 @@ from treadle.display.words import duration, printable
 from treadle.runs.redaction import redacted
 
 SECONDS_BETWEEN_LINES = 10
+LONGEST_SILENCE = 25.0  # seconds, so that a busy machine still prints within 30
 MOST_SHOWN = 8
 LONGEST_SAMPLE, FREE_SAMPLES = 400, 20
 
@@ -23,6 +25,10 @@ class Console:
         self._log: Path | None = None
         self._early: list[str] = []
         self._last_line = -float("inf")
+        self._last_said = time.monotonic()
+        self._unshown_loss = ""  # from a row that came too soon after a line
+        self.doing: Callable[[], str] = lambda: "setting up"
+        """Gives the line that ends a long silence. Another thread calls it."""
         self._bar: Any = None
         self._samples: dict[str, str] = {}  # the last one shown under each name
         self._next_sample = time.monotonic() - FREE_SAMPLES * SECONDS_BETWEEN_LINES
@@ -31,7 +37,28 @@ class Console:
         self._log = log
         self._append(self._early)
 
+    @contextmanager
+    def kept_alive(self, may_write: Callable[[], bool]) -> Iterator[None]:
+        """A thread ends each long silence, since the loop may be inside a step, a validation or the compiler."""
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(self._last_said + LONGEST_SILENCE - time.monotonic()):
+                if time.monotonic() >= self._last_said + LONGEST_SILENCE:
+                    self._last_said = time.monotonic()
+                    if may_write() and (self._log or not self._quiet):
+                        (self.note if self._bar else self.say)(self.doing())
+
+        thread = threading.Thread(target=watch, name="treadle-console", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
     def say(self, text: str) -> None:
+        self._last_said = time.monotonic()
         text = "\n".join(map(printable, text.split("\n")))
         self._append([text]) if self._log else self._early.append(text)
         if self._bar:
@@ -46,9 +73,10 @@ class Console:
     def row(self, row: Mapping[str, Any], status: Mapping[str, Any], always: bool) -> None:
         if always or (not self._bar and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES):
             self._last_line = time.monotonic()
-            if "train/loss" in status["metrics"] and any(name.startswith("valid/") for name in row):
-                row = {"train/loss": status["metrics"]["train/loss"], **row}  # as the bar would show it
-            self.say("  ".join(filter(None, [_position(status), _values(row), _pace(status)])))
+            earlier, self._unshown_loss = "" if "train/loss" in row else self._unshown_loss, ""
+            self.say("  ".join(filter(None, [position(status), earlier, _values(row), pace(status)])))
+        elif loss := "train/loss" in row and _values({"train/loss": row["train/loss"]}):
+            self._unshown_loss = f"{loss} (at step {row['step']})"
         for name, text in row.items():
             if isinstance(text, str):
                 self._sample(row["step"], name, text, always)
@@ -68,7 +96,7 @@ class Console:
         if self._bar is None:
             self._bar = not self._quiet and _start_bar()
         if self._bar:
-            texts = {"position": _position(status), "rest": f"{_pace(status)}  {_values(status['metrics'])}"}
+            texts = {"position": position(status), "rest": f"{pace(status)}  {_values(status['metrics'])}"}
             self._bar.update(0, total=status["total"], completed=status["step"], refresh=True, **texts)
 
     def close(self) -> None:
@@ -106,12 +134,12 @@ def _start_bar() -> Any:
     return bar
 
 
-def _position(status: Mapping[str, Any]) -> str:
+def position(status: Mapping[str, Any]) -> str:
     total = f"/{status['total']}" if status["total"] else ""
     return f"step {status['step']}{total}  epoch {status['epoch']}"
 
 
-def _pace(status: Mapping[str, Any]) -> str:
+def pace(status: Mapping[str, Any]) -> str:
     if not status["speed"]:
         return ""
     left = f", {duration(status['seconds_left'])} left" if status["seconds_left"] else ""

@@ -112,7 +112,7 @@ class BetweenSteps:
         events = sorted(step.events & {"start", "step", "epoch"}) if regular else ["resume"]
         parts.updates.sync()
         try:
-            with parts.status.paused():
+            with parts.status.paused("validating"):
                 return self._validate(step, regular)
         except BaseException as error:
             # Sharded ranks cannot tell whether the others have failed too, and a save needs them all.

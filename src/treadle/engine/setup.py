@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,7 +118,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         halvings=plan["micro_batches"],
         fallbacks=plan["fallbacks"],
         earlier_fallbacks=folder.previous.get("plan", {}).get("fallbacks", []),
-        paused=status.paused,
+        paused=partial(status.paused, "compiling"),
         on_change=ema.adopt_unfrozen,
     )
     exits.callback(updates.close)
@@ -138,7 +139,9 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         (PER_RANK, "updates"): updates,
     }
     snapshot = Snapshot(context, state, ema, stateful, progress, feed, record, plan)
-    saver = Saver(context, progress, folder, snapshot, best, record.keep, updates.sync, status.paused)
+    saver = Saver(
+        context, progress, folder, snapshot, best, record.keep, updates.sync, partial(status.paused, "saving")
+    )
     if saved:
         saved.restore(context, state, ema, stateful, plan, record.identity(), progress.total, options.init)
         saver.continue_from(saved.place, saved.is_start, bool(saved.shared.get("owed")))
@@ -180,6 +183,8 @@ def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, F
     folder = exits.enter_context(closing(Folder()))
     if where is not False:
         folder.run.path, folder.previous, folder.last_status = ranks.on_rank0(lambda: folder.claim(where))
+
+    exits.enter_context(console.kept_alive(lambda: not folder.is_lost))
 
     def say(text: str) -> None:
         if not folder.is_lost:

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from treadle.display.console import Console
+from treadle.display.console import Console, pace, position
+from treadle.display.words import duration
 from treadle.engine.best import Best
 from treadle.engine.context import Progress, Resume
 from treadle.runs.folder import Folder
 from treadle.runs.run import STATUS
 
 TICK_SECONDS, WRITE_SECONDS = 0.2, 1.0
+LONG_STEP = 10.0  # seconds
 
 
 class Status:
@@ -24,21 +26,42 @@ class Status:
         self.next_tick = self._next_write = self._measured = 0.0
         self._seconds_before = 0.0  # in earlier processes
         self._speed: float | None = None
+        self._pause: tuple[str, float] | None = None  # what for, and since when
         self.begin()
+        console.doing = self._doing
 
     def begin(self) -> None:
-        self._start = time.monotonic()
+        self._start, self._resumed = time.monotonic(), 0.0
         self._mark = (self._progress.step, 0.0)  # the step and the clock when the speed was last taken
 
     def clock(self) -> float:
         return time.monotonic() - self._start
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, doing: str) -> Iterator[None]:
         """What runs in here does not count against the speed."""
-        before = self.clock()
-        yield
+        before, outer = self.clock(), self._pause
+        self._pause = doing, before
+        try:
+            yield
+        finally:
+            self._pause, self._resumed = outer, self.clock()
         self._mark = (self._mark[0], self._mark[1] + self.clock() - before)
+
+    def _doing(self) -> str:
+        """It holds no metric, since none is new, and changes nothing, since another thread calls it."""
+        status, now, pause = self._status(), self.clock(), self._pause
+        if pause:
+            doing = f"{pause[0]} for {duration(now - pause[1])}"
+        elif self._progress.finished:
+            doing = "finished, and running the code after the loop"
+        elif self.word != "training":
+            doing = self.word
+        elif (waited := now - max(self.next_tick - TICK_SECONDS, self._resumed)) > LONG_STEP:
+            doing = f"working on step {status['step'] + 1} for {duration(waited)}"
+        else:
+            doing = pace(status) or "training"
+        return f"{position(status)}  {doing}"
 
     def times(self) -> dict[str, float | None]:
         self._measure(min(WRITE_SECONDS, self._measured))
@@ -52,9 +75,13 @@ class Status:
 
     def refresh(self) -> dict[str, Any]:
         """Bring the copy in memory up to date."""
+        self._folder.remember(STATUS, status := self._status())
+        return status
+
+    def _status(self) -> dict[str, Any]:
         progress = self._progress
         left = progress.total - progress.step if progress.total and self.word == "training" else None
-        status = {
+        return {
             "status": self.word,
             "step": progress.step,
             "total": progress.total,
@@ -66,8 +93,6 @@ class Status:
             "updated": time.time(),
             "error": self.error,
         }
-        self._folder.remember(STATUS, status)
-        return status
 
     def tick(self) -> bool:
         """Redraw the bar. About once a second also write the file, and return True."""
