@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from treadle.jobs.folder import submit
     from treadle.jobs.validator import follow
     from treadle.metrics.aggregates import Last, Max, Mean, Min, Stack, Sum
+    from treadle.metrics.collect import Collect
     from treadle.metrics.monitor import GradientNorm, Monitor, ParameterNorm, Quantity, Watch
     from treadle.metrics.plateau import steps_without_decrease
     from treadle.metrics.triggers import At, Every, On
@@ -63,6 +64,7 @@ _EXPORTS = {
     "jobs.folder": "submit",
     "jobs.validator": "follow",
     "metrics.aggregates": "Last Max Mean Min Stack Sum",
+    "metrics.collect": "Collect",
     "metrics.monitor": "GradientNorm Monitor ParameterNorm Quantity Watch",
     "metrics.plateau": "steps_without_decrease",
     "metrics.triggers": "At Every On",

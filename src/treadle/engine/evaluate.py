@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Unpack
 
 import torch
@@ -24,7 +24,6 @@ from treadle.engine.backend.distributed import Ranks
 from treadle.engine.backend.memory import retried_without_pools
 from treadle.engine.backend.settings import warm_heap
 from treadle.engine.channels_last import channels_last
-from treadle.engine.concat import concat
 from treadle.engine.counts import Watcher, paused_in_encoders
 from treadle.engine.keywords import ScoringKeywords
 from treadle.engine.modes import modes_kept
@@ -32,6 +31,7 @@ from treadle.engine.options import Options
 from treadle.engine.state import State
 from treadle.engine.update.micro_batches import Split
 from treadle.errors import UsageError
+from treadle.metrics.concat import concat
 from treadle.metrics.values import Carry, Values, as_values, frozen
 from treadle.metrics.window import Window
 from treadle.runs.weights import is_sharded
@@ -79,13 +79,15 @@ class Scorer:
         self.shown: dict[str, str | Image] = {}
         """The first image or text that each name was given."""
 
-    def outputs(self, function: Any, source: Source, counted: bool) -> Iterator[tuple[Any, int | None]]:
-        """If `counted`, an output is the function's values and their denominators."""
+    def outputs(
+        self, function: Any, source: Source, counted: bool, limit: int | None = None
+    ) -> Iterator[tuple[int, Any, int | None]]:
+        """Each with its batch's index and its samples. If `counted`, it is the values and their denominators."""
         reading, device, self._watcher = self._reading, self._reading.device, Watcher()
         casting = devices.autocast(device.type, devices.HALF_TYPES.get(self._precision))
         # Slicing draws nothing, so Python's and NumPy's generators are seeded again only if the first call used them.
         seeds_all, call = type(source) is not Arrays, partial(self._counted, function) if counted else function
-        for index, (batch, samples) in (batches := enumerate(source.read(reading, 0, 0))):
+        for index, (batch, samples) in (batches := enumerate(islice(source.read(reading, 0, 0), limit))):
             if self._between:
                 self._between()
             batch = to_device(batch, device)
@@ -101,7 +103,7 @@ class Scorer:
                     if reading.ranks > 1 and devices.is_oom(error) and not self._sharded:
                         deque(batches, 0)  # ranks may read a stream in step, and must stay so to try again
                     raise
-                yield output, count
+                yield index, output, count
             if not (index or seeds_all):
                 seeds_all = others_drew("score", reading.seed, index, reading.rank)
             if self._compile and not index:
@@ -128,12 +130,15 @@ class Scorer:
             if hasattr(type(part), "reshard"):  # FSDP would keep these weights gathered for a backward pass
                 part.reshard()  # type: ignore[operator]
 
-    def scores(self, score: Any, sources: Mapping[str, Source], state: State | None) -> dict[str, Any]:
+    def scores(
+        self, score: Any, sources: Mapping[str, Source], state: State | None, limit: int | None = None
+    ) -> dict[str, Any]:
+        """`limit` is the most batches that are read of each source."""
         found: dict[str, Any] = {}
         for prefix, source in sources.items():
             window, shown = Window(fold_after=8), len(self.shown)  # small tensors that wait for long pin the heap
             with self._agreed(), self.evaluating(), paused_in_encoders(self._modules), _own_carry(state) as carried:
-                for (values, denominators), samples in self.outputs(score, source, counted=True):
+                for index, (values, denominators), samples in self.outputs(score, source, True, limit):
                     for name, value in values.items():
                         count = denominators.get(name, samples) if samples != 0 else 0
                         if type(value) is Tensor and value.is_cpu:
@@ -143,7 +148,7 @@ class Scorer:
                         elif isinstance(value, str | Image):
                             self.shown.setdefault(prefix + name, value)
                         elif value is not None:
-                            window.add(name, frozen(value), count)
+                            window.add(name, frozen(value), count, index)
             scores = window.read(self._reading.gather if self._reading.ranks > 1 else None)
             if not scores and len(self.shown) == shown:
                 hint = ": an iterator can be read only once, so pass what makes it" if source.caveat else ""
@@ -212,8 +217,8 @@ def predict(
         return tensor.clone() if tensor.is_cpu and not widened else tensor.to("cpu", torch.float32 if widened else None)
 
     with _scorer(model, [source], options) as (scorer, ranks), scorer.evaluating():
-        batches = enumerate(scorer.outputs(partial(function, model), source, counted=False))
-        mine = [(index, on_tensors(on_cpu, output), samples) for index, (output, samples) in batches if samples != 0]
+        batches = scorer.outputs(partial(function, model), source, counted=False)
+        mine = [(index, on_tensors(on_cpu, output), samples) for index, output, samples in batches if samples != 0]
         ordered = sorted(chain.from_iterable(ranks.gather(mine)), key=lambda pair: pair[0])
     if not ordered:
         raise UsageError("the data gave no batches")

@@ -47,6 +47,7 @@ LIGHTNING = {
     ("accumulate_grad_batches",): "`accumulate=`",
     ("gradient_clip_val",): "`clip=`",
     ("val_check_interval", "check_val_every_n_epoch"): "`validate=`, in steps or as `treadle.Every(epochs=1)`",
+    ("limit_val_batches",): "`valid_batches=`, a whole number",
     ("num_sanity_val_steps",): '`validate=treadle.At(0) | treadle.On("epoch")`',
     ("log_every_n_steps",): "`log=`",
     ("callbacks",): "`hooks=`",

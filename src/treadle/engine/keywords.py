@@ -54,6 +54,8 @@ class Keywords(ScoringKeywords, total=False):
     """Whether to leave out an epoch's short last batch in training."""
     valid: Any
     """The data to validate on, or `treadle.Sets` of several."""
+    valid_batches: int | None
+    """Validate on only the first so many batches of each set."""
     score: Callable[[Any], Any] | None
     """From a batch of `valid` to its values. By default the loss of `fit`."""
     schedule: Any

@@ -53,7 +53,7 @@ class Logger:
             if type(value) is not Tensor and (isinstance(value, str | Image) or _is_picture(value)):
                 self.pending[f"train/{name}"] = self.stored(name, value, step.number)
             else:
-                self._window.add(name, value, step.count_of(value))
+                self._window.add(name, value, step.count_of(value), step.number)
 
     def stored(self, name: str, value: Any, step: int) -> Any:
         """A single value as the history holds it."""
@@ -125,11 +125,12 @@ class Logger:
         self._status.metrics = self._status.metrics | {name: v for name, v in row.items() if _is_metric(name, v)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"window": self._window.state_dict(), "metrics": self._status.metrics, "best": self._best.state_dict()}
+        window = self._window.state_dict(self._ranks.gather_if_several)
+        return {"window": window, "metrics": self._status.metrics, "best": self._best.state_dict()}
 
     def load_state_dict(self, own: dict[str, Any], resume: Resume) -> None:
         self._status.metrics = own["metrics"]
-        if not touches(resume.changes, "valid"):
+        if not touches(resume.changes, "valid", "valid_batches"):
             self._best.load_state_dict(own["best"])
         for state in resume.inherited:
             self._window.absorb(state["window"])

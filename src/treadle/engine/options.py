@@ -34,6 +34,7 @@ class Options:
     collate: Callable[[Any], Any] | None = None
     workers: int = 0
     valid: Any = None
+    valid_batches: int | None = None
     score: Callable[[Any], Any] | None = None
     schedule: Any = None
     clip: float | Mapping[Any, float | None] | None = None
@@ -76,6 +77,7 @@ class Options:
                 self._whole(name, 1)
         for name, least in {"seed": 0, "batch_size": 1, "accumulate": 1, "workers": 0, "patience": 1}.items():
             self._whole(name, least)
+        self._whole("valid_batches", 1)
         if self.keep != "all":
             self._whole("keep", 1)
         if self.micro_batch_size != "auto":

@@ -34,13 +34,14 @@ class Validation:
         self._score, self._patience, self.sources, self._scorer = options.score, options.patience, sources, scorer
         self._state, self._ema, self._best, self._schedules, self._stored = state, ema, best, schedules, stored
         self._micro_batches, self.due = micro_batches, Alarm(options.validate)
+        self._most_batches = options.valid_batches
 
     def __call__(self, step: Any, regular: bool) -> Row:
         """One that is not `regular` is only for the run's end. One that fails has changed nothing."""
 
         def attempt() -> tuple[Scorer, Row]:
             scorer = self._scorer(partial(self._micro_batches.split, step.number))
-            return scorer, scorer.scores(self._score, self.sources, self._state)
+            return scorer, scorer.scores(self._score, self.sources, self._state, self._most_batches)
 
         with self._ema.applied():  # a whole pass is repeated, so that its scores depend on the last size alone
             scorer, scores = self._micro_batches.repeated(step.number, attempt)

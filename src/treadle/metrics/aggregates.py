@@ -10,7 +10,7 @@ from treadle._torch.eager import has_float64
 from treadle.errors import UsageError
 
 _FORM, CPU = attrgetter("dtype", "is_cpu"), torch.device("cpu")
-Then = Callable[[torch.Tensor], Any]
+Then = Callable[..., Any]
 
 
 class Aggregate:

@@ -32,7 +32,7 @@ def _arrays(outputs: Sequence[Any], counts: Sequence[int | None]) -> Any:
     most = max(output.ndim for output in outputs)
     # `squeeze` takes the samples' axis too, from a batch of one.
     outputs = [
-        each[None] if not most or (each.ndim < most and count == 1) else each
+        each[None] if not most or (each.ndim < most and count in (1, None)) else each
         for each, count in zip(outputs, counts, strict=True)
     ]
     if len({output.shape[1:] for output in outputs}) > 1:

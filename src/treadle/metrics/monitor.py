@@ -172,7 +172,7 @@ class Monitor:
         elif callable(watch.of) and not isinstance(value, Aggregate):
             value = Last(value)
         # A rank with no samples in this step must still replace its latest value, or the stale one could win.
-        self._window.add(watch.name, value, 1 if type(value) is Last else count)
+        self._window.add(watch.name, value, 1 if type(value) is Last else count, self._steps)
 
     def _receive(self, steps: int | None = None) -> None:
         """Take in what needed the host. From an accelerator it comes a few steps late, and in order."""
@@ -208,7 +208,7 @@ class Monitor:
         quantities = {quantity.name: quantity.state_dict() for quantity in self.quantities}
         seen = [watch.name for watch in self.watches if watch.name not in self._unseen]
         progress = {"steps": self._steps, "seen": seen, "fed": sorted(self._fed)}
-        return progress | {"window": self._window.state_dict(), "quantities": quantities}
+        return progress | {"window": self._window.state_dict(self._gather), "quantities": quantities}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps, self._fed = state["steps"], set(state["fed"])

@@ -1,12 +1,15 @@
 """Values gathered since they were last written."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 
 from treadle._torch.eager import has_float64
 from treadle.metrics.aggregates import Aggregate, Mean, Then, join
+from treadle.metrics.collect import Collect
 from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.values import as_aggregate
 from treadle.trees import on_tensors
@@ -32,10 +35,11 @@ class Window:
         self._thens: dict[str, Then] = {}
         self._remembered: dict[str, Any] = {}  # results for names whose `then` has not been seen since a resume
 
-    def add(self, name: str, value: Any, samples: Any) -> None:
+    def add(self, name: str, value: Any, samples: Any, position: int = 0) -> None:
         """A plain tensor on the CPU is read at once. Any other value must be `frozen`.
 
         `samples` is what a single number weighs. It may be a tensor on the number's device.
+        `position` orders the batches of all ranks, for a `Collect`.
         """
         counts = type(samples) is torch.Tensor or samples != 0
         if type(value) is torch.Tensor and value.is_cpu and counts:
@@ -49,7 +53,9 @@ class Window:
             self._thens[name] = item.then
         if not counts:  # filler, or all masked
             return
-        if all(part.is_cpu or has_float64(part.device) for part in item.parts if isinstance(part, torch.Tensor)):
+        if isinstance(item, Collect):  # it would fill the device
+            item = item.at(position)
+        elif all(part.is_cpu or has_float64(part.device) for part in item.parts if isinstance(part, torch.Tensor)):
             return self._append(name, item)
         self._items.setdefault(name, [])
         self._queue.put((name, item))
@@ -64,6 +70,8 @@ class Window:
             return self._tally(name, *map(plain, item.parts))
         items = self._items.setdefault(name, [])
         items.append(item)
+        if isinstance(item, Collect):  # joining would not shorten it
+            return
         first = item.parts[0]
         if len(items) >= self._fold_after or (isinstance(first, torch.Tensor) and first.numel() > LARGE):
             items[:] = [join(items, name)]
@@ -77,18 +85,37 @@ class Window:
 
     def read(self, gather: Gather | None = None) -> dict[str, Any]:
         """The aggregates, as numbers and lists. With `gather`, over all ranks."""
+        window, with_then = self._over_ranks(gather)
+        results = {name: window._explained(name) for name in window._items}
+        row: dict[str, Any] = {}
+        for name, result in self._agreed(results, gather if with_then else None).items():
+            _put(row, name, result)
+        return row
+
+    def _over_ranks(self, gather: Gather | None) -> tuple["Window", list[str]]:
+        """A window of all ranks' values, and the names that have a `then`."""
         self._receive()
-        window = self
+        window, with_then = self, dict.fromkeys([*self._thens, *self._remembered])
         if gather is not None:
             window = Window()
-            window._thens = self._thens
-            for state in gather(on_tensors(torch.Tensor.cpu, self.state_dict(remember=False))):
+            for state in gather({"items": on_tensors(torch.Tensor.cpu, self._saved_items()), "results": with_then}):
                 window.absorb(state)
-            window._remembered = self._remembered
-        row: dict[str, Any] = {}
-        for name in window._items:
-            _put(row, name, window._result(name))
-        return row
+            with_then, window._thens, window._remembered = window._remembered, self._thens, self._remembered
+        return window, [name for name in window._items if name in with_then]
+
+    def _agreed(self, results: dict[str, Any], gather: Gather | None) -> dict[str, Any]:
+        """Those of the first rank that has each `then`. One that had no batch has never seen it."""
+        known = {name: result for name, result in results.items() if name in self._thens}
+        for each in reversed(gather(known)) if gather else ():
+            results |= each
+        return results
+
+    def _explained(self, name: str) -> Any:
+        try:
+            return plain(self._result(name))
+        except Exception as error:
+            error.add_note(f"Treadle: this was raised in working out {name!r}.")
+            raise
 
     def clear(self) -> None:
         self._items, self._remembered, self._queue = {}, {}, HostQueue()
@@ -105,11 +132,17 @@ class Window:
             return total / count if count else None
         return join(items, name).value
 
-    def state_dict(self, remember: bool = True) -> dict[str, Any]:
-        self._receive()
-        items = {name: [(type(item).__name__, item.parts) for item in items] for name, items in self._items.items()}
-        with_then = [name for name in items if remember and (name in self._thens or name in self._remembered)]
-        return {"items": items, "results": {name: self._result(name) for name in with_then}}
+    def _saved_items(self) -> dict[str, Any]:
+        return {name: [(type(item).__name__, item.parts) for item in items] for name, items in self._items.items()}
+
+    def state_dict(self, gather: Gather | None = None) -> dict[str, Any]:
+        """A `then` cannot be saved, so its result is, in case the window is read before the name comes again."""
+        window, with_then = self._over_ranks(gather)
+        results = dict.fromkeys(with_then)
+        for name in with_then:
+            with suppress(Exception), catch_warnings(action="ignore"):  # half a window may hold just one class
+                results[name] = plain(window._result(name))
+        return {"items": self._saved_items(), "results": self._agreed(results, gather if with_then else None)}
 
     def absorb(self, state: dict[str, Any]) -> None:
         for name, items in state["items"].items():
@@ -134,11 +167,13 @@ def _put(row: dict[str, Any], name: str, result: Any) -> None:
         for key, value in result.items():
             _put(row, f"{name}/{key}", value)
     elif result is not None:
-        row[name] = plain(result)
+        row[name] = result
 
 
 def plain(value: Any) -> Any:
     """Numbers and lists in place of tensors and arrays."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

@@ -82,6 +82,8 @@ class Training(Bounded):
     """How often to log: a number of steps, or such as 2epochs or 5minutes. By default 50 steps."""
     validate: int | str | None = None
     """How often to validate. By default each epoch."""
+    valid_batches: int | None = None
+    """Validate on only the first so many batches."""
     save: int | str | None = None
     """How often to save. By default at each validation and every 10 minutes."""
     best: list[str] | None = None
@@ -104,7 +106,7 @@ class Training(Bounded):
     """Say where the steps' time goes, and write a trace for Perfetto."""
 
     def __post_init__(self) -> None:
-        self.at_least(1, "epochs", "steps", "batch_size", "accumulate", "ranks", "patience")
+        self.at_least(1, "epochs", "steps", "batch_size", "accumulate", "ranks", "patience", "valid_batches")
         self.at_least(0, "workers")
         if self.micro_batch_size != "auto":
             self.at_least(1, "micro_batch_size")

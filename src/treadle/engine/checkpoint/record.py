@@ -34,7 +34,7 @@ from treadle.runs.redaction import masked
 from treadle.runs.run import FORMAT, RECORD
 
 IDENTITY_VERSION = 2
-COMPARED = ("accumulate", "shuffle", "average", "patience")
+COMPARED = ("accumulate", "shuffle", "average", "patience", "valid_batches")
 NOT_SHOWN = (
     "run",
     "valid",
