@@ -121,8 +121,13 @@ class State:
         for module in self.modules.values():
             if not is_spread(module) and (named or all(parameter.is_cpu for parameter in module.parameters())):
                 module.to(device)
-        for tensor in self.of_type(Tensor).values():
-            if tensor.device != device and (named or tensor.is_cpu) and not is_sharded(tensor):
+        for _, tensor in everything(self.values, in_buffers=device.type != "cpu"):
+            if (
+                isinstance(tensor, Tensor)
+                and tensor.device != device
+                and (named or tensor.is_cpu)
+                and not is_sharded(tensor)
+            ):
                 tensor.data = tensor.data.to(device)
         for optimizer in self.optimizers.values():
             for parameter, own in optimizer.state.items():

@@ -1,8 +1,10 @@
 """Taking the values out of a state, and putting them back into the objects that a new process has made."""
 
+import dataclasses
 import inspect
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
 from copy import copy
 from enum import Enum
 from functools import partial
@@ -13,11 +15,33 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from treadle.data.batches import attributes_of
 from treadle.data.rng import GENERATORS, generator_state, set_generator_state
 from treadle.errors import UsageError
-from treadle.runs.plain import MAX_DEPTH, SCALARS
+from treadle.runs.plain import MAX_DEPTH, NAMESPACES, SCALARS, Unsavable
 from treadle.runs.weights import sharded_like
 from treadle.trees import on_tensors
+
+BUFFER, SAMPLED = 1000, 4  # items
+
+
+def is_buffer(value: Any, depth: int) -> bool:
+    """Whether it is a long run of data, which is saved as one value. To read all of it at each look would be slow.
+
+    A module that the samples miss is not lost, but refused when it is to be saved.
+    """
+    if not depth or not (type(value) in (list, tuple) or isinstance(value, dict)) or len(value) < BUFFER:
+        return False
+    items = [*value.values()] if isinstance(value, dict) else value
+    samples = [*items[:: len(items) // SAMPLED], items[-1]]
+    if isinstance(value, dict) and isinstance(next(iter(value)), str) and isinstance(samples[0], Tensor):
+        return False  # a large model's weights
+    return not any(_is_part(inner) for sample in samples for _, inner in everything(sample, "", depth + 1))
+
+
+def _is_part(value: Any) -> bool:
+    trained = isinstance(value, Tensor) and value.requires_grad
+    return trained or hasattr(value, "state_dict") or isinstance(value, GENERATORS) or _is_code(value)
 
 
 def _branches(value: Any) -> dict[Any, Any]:
@@ -30,12 +54,12 @@ def _below(path: str, key: Any) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def everything(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def everything(value: Any, path: str = "", depth: int = 0, in_buffers: bool = False) -> Iterator[tuple[str, Any]]:
     if depth > MAX_DEPTH:
         raise UsageError(f"the state is nested more than {MAX_DEPTH} deep, or holds itself")
     yield path, value
-    for key, branch in _branches(value).items():
-        yield from everything(branch, _below(path, key), depth + 1)
+    for key, branch in _branches(value).items() if in_buffers or not is_buffer(value, depth) else ():
+        yield from everything(branch, _below(path, key), depth + 1, in_buffers)
 
 
 def take(value: Any, originals: dict[str, Any], path: str = "") -> tuple[str, bool, Any]:
@@ -47,7 +71,7 @@ def take(value: Any, originals: dict[str, Any], path: str = "") -> tuple[str, bo
         return "stateful", original, value.state_dict()
     if isinstance(value, GENERATORS):
         return "generator", original, generator_state(value)
-    if branches := _branches(value):
+    if not is_buffer(value, bool(path)) and (branches := _branches(value)):
         kind = "dict" if isinstance(value, dict) else type(value).__name__
         content = copy(value) if type(value) in (OrderedDict, defaultdict) else {}
         content.update({key: take(item, originals, _below(path, key)) for key, item in branches.items()})
@@ -59,6 +83,52 @@ def _is_code(value: Any) -> bool:
     """Any other object that can be called may keep values of its own."""
     holds_nothing = callable(value) and not hasattr(value, "__dict__") and not hasattr(value, "__slots__")
     return holds_nothing or inspect.isroutine(value) or isinstance(value, type | partial | np.ufunc)
+
+
+@contextmanager
+def unsavable_named(state: Mapping[str, Any]) -> Iterator[None]:
+    """What cannot be saved is named as the program would write it, and not by its place in a checkpoint."""
+    try:
+        yield
+    except Unsavable as error:
+        places = _places(state)
+        same = [name for name, value in places if value is error.value]
+        # `state_dict` may give copies.
+        alike = [name for name, value in places if ".state_dict()" in name and _kind(value) == _kind(error.value)]
+        if same or alike:
+            raise UsageError(f"{(same or alike)[0]} {error.why}") from None
+        raise
+
+
+def _kind(value: Any) -> Any:
+    return type(value), isinstance(value, np.ndarray) and value.dtype
+
+
+def _places(state: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """All that the state holds, the outermost first."""
+    places: list[tuple[str, Any]] = [("state", state)]
+    seen = {id(state)}
+    for name, value in places:
+        inside: dict[str, Any] = {}
+        if isinstance(value, Mapping):
+            inside = {_item(name, key): item for key, item in value.items()}
+        elif hasattr(value, "state_dict") and not isinstance(value, nn.Module | type):
+            inside = {f"{name}.state_dict()": value.state_dict()}
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            inside = {f"{name}.{key}": item for key, item in zip(value._fields, value, strict=True)}
+        elif isinstance(value, list | tuple | deque):
+            inside = {_item(name, index): item for index, item in enumerate(value)}
+        elif dataclasses.is_dataclass(value) or isinstance(value, NAMESPACES):
+            inside = {f"{name}.{key}": item for key, item in attributes_of(value).items()}
+        for place, item in inside.items():
+            if type(item) not in SCALARS and id(item) not in seen:
+                seen.add(id(item))
+                places.append((place, item))
+    return places
+
+
+def _item(name: str, key: Any) -> str:
+    return f'{name}["{key}"]' if isinstance(key, str) else f"{name}[{key!r}]"
 
 
 def put(saved: tuple[str, bool, Any], live: Any, name: str = "") -> Any:
@@ -76,7 +146,9 @@ def put(saved: tuple[str, bool, Any], live: Any, name: str = "") -> Any:
         makes = isinstance(live, defaultdict) and live.default_factory
         have, content = _branches(live), copy(content)
         for key, item in content.items():
-            content[key] = put(item, makes() if makes and key not in have else have.get(key), repr(key))
+            content[key] = put(
+                item, makes() if makes and key not in have else have.get(key), _item(name or "state", key)
+            )
         content = content if kind == "dict" else (list if kind == "list" else tuple)(content.values())
     if not name:  # in the state itself, what the program has added since stays
         return live.update(content)

@@ -22,6 +22,7 @@ from treadle.engine.checkpoint.text import short_hash
 from treadle.engine.checkpoint.weights import FirstWeights
 from treadle.engine.options import Options
 from treadle.engine.state import State
+from treadle.engine.state_io import is_buffer
 
 LOOP, INIT = "loss.loop", "init.contents"
 READS_FROM = ("dataset", "batches")
@@ -34,8 +35,9 @@ _moves_in: WeakKeyDictionary[nn.Module, set[Move]] = WeakKeyDictionary()
 
 
 def _drawn_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    """What may have been drawn at random: arrays, and floats that nobody would type."""
-    if isinstance(value, Tensor | np.ndarray) or (isinstance(value, float) and len(set(repr(value))) > 6):
+    """What may have been drawn at random: arrays, floats that nobody would type, and replay buffers."""
+    untyped = isinstance(value, float) and len(set(repr(value))) > 6
+    if untyped or isinstance(value, Tensor | np.ndarray) or is_buffer(value, depth):
         yield value
     elif depth < 4 and not isinstance(value, nn.Module | Optimizer):
         yield from (each for part in _parts(value) for each in _drawn_in(part, depth + 1))

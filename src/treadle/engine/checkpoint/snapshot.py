@@ -15,6 +15,7 @@ from treadle.engine.checkpoint.record import Record
 from treadle.engine.context import Context, Progress, Stateful
 from treadle.engine.ema import EMA
 from treadle.engine.state import State
+from treadle.engine.state_io import unsavable_named
 from treadle.errors import Diverged
 from treadle.runs.checkpoints import EXTRA, FROZEN, RAW, RAW_EXTRA, WEIGHTS, file_name
 from treadle.runs.plain import encode
@@ -62,7 +63,8 @@ class Snapshot:
         own = {"feed": self._feed.state_dict()}
         for (scope, name), part in self._parts.items():
             (shared if scope == SHARED else own)[name] = part.state_dict()
-        own = encode(own, "state", self._copy)
+        with unsavable_named(self._state.values):
+            own = encode(own, "state", self._copy)
         return {SHARED: encode(shared, "shared", self._copy), PER_RANK: self._ranks.gather(own)}
 
     def continue_from(self, checkpoint: Path | None) -> None:
