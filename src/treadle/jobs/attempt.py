@@ -173,6 +173,7 @@ def _reset_process(task: Task, threads: int, gpu: str | None) -> None:
     sys.stdout = sys.stderr = SafeStream(log)
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+    os.environ.pop("SLURM_STEP_NUM_TASKS", None)  # a job is no rank of the srun that started its worker
     os.environ["OMP_NUM_THREADS"] = str(threads)
     torch.set_num_threads(threads)
     torch.default_generator.seed()

@@ -21,6 +21,9 @@ with needs_extra("ray"):
 
 MAX_LOSSES = 50
 """Workers lost in a row before the cluster is taken to be broken."""
+RECOUNT_SECONDS = 2
+NODE_SECONDS = 600
+"""How long jobs wait for a node that can run them, which an autoscaler may be starting."""
 
 
 @contextmanager
@@ -54,23 +57,51 @@ def _keep_private(stack: ExitStack, cpus: int | None) -> dict[str, Any]:
 
 
 class Cluster:
+    """Nodes come and go, so they are counted again and again."""
+
     def __init__(self, workers: int | None, threads: int) -> None:
-        resources = ray.cluster_resources()
-        gpus = int(resources.get("GPU", 0))
-        self.workers = workers or gpus or max(1, int(resources.get("CPU", 0)) // threads)
-        share = 1 / math.ceil(self.workers / gpus) if gpus else 0
         # max_calls=0 keeps a GPU worker, and so its imports, from one job to the next.
-        self._remote = ray.remote(num_cpus=threads, num_gpus=share, max_retries=0, max_calls=0)(_attempt)
-        self._threads, self._losses = threads, 0
+        self._remote = ray.remote(num_cpus=threads, max_retries=0, max_calls=0)(_attempt)
+        self._wanted, self._threads, self._losses = workers, threads, 0
         self._jobs: dict[Any, Job] = {}
         self._broken: Exception | None = None
+        self._share, self._no_room_since = 0.0, math.inf
+        nodes = self._count()
+        # A head without CPUs is waiting for its autoscaler, which starts nodes only once jobs ask for them.
+        if self._no_room_since < math.inf and any(node.get("CPU") for node in nodes):
+            raise self._no_room(nodes)
+
+    def _count(self) -> list[dict[str, float]]:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self._counted, had_gpus = time.monotonic(), bool(self._share)
+        needs_gpu = had_gpus or any(node.get("GPU") for node in nodes)  # jobs never fall back to the CPU
+        fit = [node for node in nodes if node.get("CPU", 0) >= self._threads and (node.get("GPU") or not needs_gpu)]
+        gpus = sum(int(node.get("GPU", 0)) for node in fit)
+        self.workers = self._wanted or gpus or max(1, sum(int(node["CPU"]) // self._threads for node in fit))
+        self._share = 1 / math.ceil(self.workers / gpus) if gpus else self._share or float(needs_gpu)
+        if needs_gpu and not had_gpus and self._no_room_since < math.inf:
+            self.stop()  # the jobs that waited for a first node have asked for no GPU
+        self._no_room_since = math.inf if fit else min(self._no_room_since, self._counted)
+        return nodes
+
+    def _no_room(self, nodes: list[dict[str, float]]) -> UsageError:
+        sizes = sorted({f"{node.get('CPU', 0):g} CPUs and {node.get('GPU', 0):g} GPUs" for node in nodes})
+        return UsageError(
+            f"a job needs {self._threads} CPUs{' and a GPU' if self._share else ''} on one node, and Ray's nodes have "
+            f"{'; '.join(sizes)}: lower --threads, or add such a node"
+        )
 
     def start(self, task: Task) -> None:
         if self._broken:
             raise self._broken
-        self._jobs[self._remote.remote(task, self._threads)] = task.job
+        self._jobs[self._remote.options(num_gpus=self._share).remote(task, self._threads)] = task.job
 
     def collect(self) -> list[tuple[Job, bool]]:
+        if time.monotonic() - self._counted > RECOUNT_SECONDS and not self._broken:
+            nodes = self._count()
+            if self._counted - self._no_room_since > NODE_SECONDS:
+                self._broken = self._no_room(nodes)
+                self.stop()
         if not self._jobs:
             time.sleep(POLL)
             return []
@@ -82,6 +113,8 @@ class Cluster:
             tried: bool = ray.get(reference)
         except ray.exceptions.RayError as error:
             self._losses += 1
+            if self._broken or isinstance(error, ray.exceptions.TaskCancelledError):
+                return False
             if isinstance(error, UsageError):
                 self._broken = getattr(error, "cause", error)
             elif isinstance(error, ray.exceptions.RayTaskError) or self._losses >= MAX_LOSSES:

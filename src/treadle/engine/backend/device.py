@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from treadle._torch import eager
+from treadle.engine.backend import slurm
 from treadle.engine.keywords import Precision
 from treadle.errors import UsageError
 from treadle.runs.provenance import processor
@@ -35,10 +36,19 @@ def pick_device(wanted: str | torch.device | None) -> torch.device:
     if not torch.get_device_module(device).is_available():
         raise UsageError(f"device is {wanted}, but torch finds no {device.type.upper()} device here")
     index, count = device.index, torch.accelerator.device_count()
-    index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index())) if index is None else index
+    index = _default_index(count) if index is None else index
     if index >= count:
         raise UsageError(f"this process needs {device.type}:{index}, but there are only {count} GPUs")
     return torch.device(device.type, index)
+
+
+def _default_index(count: int) -> int:
+    current = torch.accelerator.current_device_index()
+    if slurm.has_own_gpus(count):
+        return current
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    return current or (int(os.environ.get("SLURM_LOCALID", 0)) % count if slurm.tasks() > 1 else 0)
 
 
 def accelerator_of(tensors: Iterable[Any], by_rank: bool) -> str | None:
