@@ -34,10 +34,15 @@ def log_everything(sink):
         loop.record({"test/recall@5": 0.75})
 
 
+def noted(step):
+    note = Path("run/mlflow.json")
+    return not note.exists() or json.loads(note.read_text())["reached"].get("train/loss") == step
+
+
 def kill_at(number):
     def hook(step):
         if step.number == number:
-            while not Path("run/checkpoints/step-000000004").exists():
+            while not (Path("run/checkpoints/step-000000004").exists() and noted(number - 1)):
                 time.sleep(0.01)
             os.killpg(0, signal.SIGKILL)  # the group is the forked child's own, with the client's helper process
 
@@ -130,13 +135,17 @@ def test_a_run_that_starts_afresh_is_a_new_remote_run(store):
 def test_a_store_that_fails_loses_neither_the_training_nor_a_point(store, returns):
     def outage(step):
         if step.number == 7:
+            while not noted(max(column(treadle.open("run"), "train/loss"))):
+                time.sleep(0.01)
             Path("store").rename("away")
+        if step.number in range(8, 15):
+            time.sleep(0.05)  # for the sink's thread to meet the outage
         if step.number == 15 and returns:
             Path("away").rename("store")
 
     with pytest.warns(UserWarning, match="mlflow failed, which does not stop the training") as caught:
         tracked = train_noisy("run", sinks=treadle.MLflow("trial"), hooks=outage)
-    assert len([each for each in caught if "mlflow failed" in str(each.message)]) == (1 if returns else 3)
+    assert len([each for each in caught if "mlflow failed" in str(each.message)]) == (1 if returns else 2)
     assert_identical(tracked, train_noisy("plain"))
     if not returns:
         os.replace("away", "store")

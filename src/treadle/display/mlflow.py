@@ -1,13 +1,24 @@
 """A run's history in MLflow."""
 
+import os
 import re
+import tempfile
 import time
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import unquote, urlparse
+from urllib.request import url2pathname
 
-from treadle.display.sinks import Reached, Tracker, Value
+from treadle.display.sinks import Reached
+from treadle.display.tracker import Batch, Tracker
 from treadle.errors import needs_extra
+from treadle.runs.files import write_bytes
+from treadle.runs.lock import Lock
 
+SQLITE = "sqlite:///"
 STATUSES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 LONGEST_KEY, LONGEST_SETTING = 200, 5000
 
@@ -23,16 +34,48 @@ class MLflow(Tracker):
 
         self._mlflow, self._experiment, self._keywords = mlflow, experiment, keywords
 
+    def prepare(self, outer: Self | None) -> bool:
+        # Retries would draw their jitter from Python's global generator, which the training draws from too.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+        self._outer, self._uri = outer, self._mlflow.get_tracking_uri()
+        self._users = None if outer else self._mlflow.active_run()
+        self._own: Any = None
+        self._id = ""
+        # MLflow keeps active runs for each thread, and its public way to change them waits for the server.
+        self._fluent, self._users_runs = self._mlflow.tracking.fluent, []
+        with suppress(AttributeError):
+            self._users_runs = self._fluent._active_run_stack.get()
+        return _local_store(self._uri) is not None
+
     def connect(self, known: str | None, name: str | None) -> str:
         mlflow = self._mlflow
-        remote = mlflow.active_run()
-        self._is_own = remote is None
-        if remote is None:
-            if self._experiment:
-                mlflow.set_experiment(self._experiment)
-            remote = mlflow.start_run(**({"run_id": known} if known else {"run_name": name}) | self._keywords)
-        self._client, self._id = mlflow.MlflowClient(), remote.info.run_id
+        if self._users is None:
+            keywords = {"run_id": known} if known else {"run_name": name, "parent_run_id": self._parent()}
+            with self._alone_in_store():
+                if self._experiment:
+                    mlflow.set_experiment(self._experiment)
+                self._own = mlflow.start_run(**keywords | self._keywords)
+            self._users_runs.append(self._own)
+        self._client, self._id = mlflow.MlflowClient(self._uri), (self._users or self._own).info.run_id
         return self._id
+
+    def _parent(self) -> str | None:
+        return (self._outer._id or None) if self._outer and self._outer._uri == self._uri else None
+
+    @contextmanager
+    def _alone_in_store(self) -> Iterator[None]:
+        """MLflow makes a store's tables and experiments without a lock, and tables that are half made stay broken."""
+        if (store := _local_store(self._uri)) is None:
+            yield
+            return
+        store.parent.mkdir(parents=True, exist_ok=True)
+        with Lock(store.with_name(f".{store.name}.lock")):
+            if self._uri.startswith(SQLITE) and not store.exists():
+                with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                    draft = Path(folder, "mlflow.db")
+                    self._mlflow.MlflowClient(SQLITE + draft.as_posix()).search_experiments(max_results=1)
+                    write_bytes(store, draft.read_bytes())
+            yield
 
     def confirmed(self, noted: Reached) -> Reached:
         latest = {metric.key: metric.step for metric in self._client.get_run(self._id).data.to_proto().metrics}
@@ -50,20 +93,39 @@ class MLflow(Tracker):
                 tags.append(entities.RunTag(f"changed.{key}", text))
         self._client.log_batch(self._id, params=params, tags=tags, synchronous=True)
 
-    def send(self, step: int, values: dict[str, Value]) -> None:
+    def send(self, batch: Batch) -> None:
         numbers, now = [], int(1000 * time.time())
-        for name, value in values.items():
-            if isinstance(value, int | float):
-                numbers.append(self._mlflow.entities.Metric(_key(name), float(value), now, step))
-            elif isinstance(value, str):
-                self._client.log_text(self._id, value, f"texts/{_key(name)}/step-{step:09d}.txt")
-            else:
-                self._client.log_image(self._id, value, key=_key(name, re.ASCII), step=step, synchronous=True)
+        for step, values in batch:
+            for name, value in values.items():
+                if isinstance(value, int | float):
+                    numbers.append(self._mlflow.entities.Metric(_key(name), float(value), now, step))
+                elif isinstance(value, str):
+                    self._client.log_text(self._id, value, f"texts/{_key(name)}/step-{step:09d}.txt")
+                else:
+                    self._client.log_image(self._id, value, key=_key(name, re.ASCII), step=step, synchronous=True)
         self._client.log_batch(self._id, numbers, synchronous=True)
 
     def end(self, status: str) -> None:
-        if self._is_own:
+        if self._own:
+            self._deactivate()
             self._mlflow.end_run(STATUSES.get(status, "FAILED"))
+
+    def leave(self) -> None:
+        if self._own:
+            self._deactivate()
+            with suppress(AttributeError):
+                self._fluent._last_active_run_id.set(self._id)
+
+    def _deactivate(self) -> None:
+        self._users_runs[:] = [each for each in self._users_runs if each is not self._own]
+
+
+def _local_store(uri: str) -> Path | None:
+    if uri.startswith(SQLITE):
+        return Path(unquote(uri.removeprefix(SQLITE).partition("?")[0])).resolve()
+    if uri.startswith("file:"):
+        return Path(url2pathname(urlparse(uri).path)).resolve()
+    return None if "://" in uri or uri.startswith("databricks") else Path(uri).resolve()
 
 
 def _key(name: str, flags: int = 0) -> str:

@@ -1,11 +1,16 @@
 """A run's history in Weights & Biases."""
 
-from typing import Any
+import os
+import secrets
+from typing import Any, Self
 
-from treadle.display.sinks import Reached, Tracker, Value
+from treadle.display.sinks import Reached
+from treadle.display.tracker import Batch, Tracker
 from treadle.errors import needs_extra
 
 EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}
+SERVER_SECONDS = 10
+"""For starting and for finishing a run. The client waits for both at the exit, by default without a limit."""
 STEP = "treadle/step"
 """The axis of the charts. W&B's own step can only rise, and the user's other calls move it too."""
 
@@ -13,7 +18,7 @@ STEP = "treadle/step"
 class WandB(Tracker):
     """A sink to W&B's active run, or else to one that it starts with `wandb.init(**keywords)`."""
 
-    NAME, BUFFERS = "wandb", True
+    NAME, BUFFERS, PATIENCE = "wandb", True, 12.0
 
     def __init__(self, **keywords: Any) -> None:
         with needs_extra("wandb"):
@@ -21,12 +26,27 @@ class WandB(Tracker):
 
         self._wandb, self._keywords = wandb, keywords
 
+    def prepare(self, outer: Self | None) -> bool:
+        self._is_nested, self._charted = outer is not None, set[str]()
+        self._users = None if outer else self._wandb.run
+        if self._users:
+            return bool(self._users.offline)
+        mode = self._keywords.get("mode") or os.environ.get("WANDB_MODE")
+        return mode in ("offline", "dryrun", "disabled")
+
     def connect(self, known: str | None, name: str | None) -> str:
-        wandb = self._wandb
-        self._is_own, self._charted = wandb.run is None, set[str]()
         keywords: dict[str, Any] = {"id": known, "resume": "allow"} if known else {"name": name}
-        self._remote = wandb.run or wandb.init(**keywords | self._keywords)
-        return self._remote.id
+        if self._is_nested:  # with an id, since WANDB_RUN_ID is the outer run's
+            keywords = {"id": secrets.token_hex(4), "reinit": "create_new"} | keywords
+        self._remote = self._users or self._wandb.init(**keywords | self._keywords | {"settings": self._settings()})
+        return str(self._remote.id)
+
+    def _settings(self) -> dict[str, Any]:
+        limits = {"init_timeout": SERVER_SECONDS, "finish_timeout": SERVER_SECONDS, "finish_timeout_raises": True}
+        known = self._wandb.Settings.model_fields
+        limits = {name: v for name, v in limits.items() if name in known and f"WANDB_{name.upper()}" not in os.environ}
+        given = self._keywords.get("settings") or {}
+        return limits | (given if isinstance(given, dict) else {n: getattr(given, n) for n in given.model_fields_set})
 
     def confirmed(self, noted: Reached) -> Reached:
         if self._remote.offline:  # then the summary has nothing from earlier starts
@@ -37,14 +57,18 @@ class WandB(Tracker):
     def describe(self, settings: dict[str, Any]) -> None:
         self._remote.config.update(settings, allow_val_change=True)
 
-    def send(self, step: int, values: dict[str, Value]) -> None:
-        for name in values.keys() - self._charted:
-            if "*" not in name:  # which it would take for a pattern
-                self._remote.define_metric(name, step_metric=STEP)
-        self._charted.update(values)
-        pictures = {name: each for name, each in values.items() if not isinstance(each, int | float | str)}
-        self._remote.log({STEP: step} | values | {name: self._wandb.Image(each) for name, each in pictures.items()})
+    def send(self, batch: Batch) -> None:
+        for step, values in batch:
+            for name in values.keys() - self._charted:
+                if "*" not in name:  # which it would take for a pattern
+                    self._remote.define_metric(name, step_metric=STEP)
+            self._charted.update(values)
+            images = {name: self._wandb.Image(v) for name, v in values.items() if not isinstance(v, int | float | str)}
+            self._remote.log({STEP: step} | values | images)
 
     def end(self, status: str) -> None:
-        if self._is_own:
+        if not self._users:
             self._remote.finish(EXIT_CODES.get(status, 1))
+
+    def leave(self) -> None:
+        """Its waits have limits already."""

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +14,7 @@ from treadle.errors import UsageError
 from treadle.jobs.attempt import Task
 from treadle.jobs.folder import Record, job_lock, log_file, reset_if_failed, run_status
 from treadle.jobs.signals import on_stop
+from treadle.runs.files import read_json
 from treadle.runs.lock import is_held
 from treadle.runs.run import ACTIVE
 
@@ -107,7 +109,7 @@ class Scheduler:
             self._running.remove(job.path)
             status = self._read_outcome(job).status
             if tried:
-                self.say(f"{job.name}: {'did not finish' if status == 'waiting' else status}")
+                self.say(f"{job.name}: {'did not finish' if status == 'waiting' else status}{_unsent(job)}")
             if tried and status == "waiting":
                 queue.appendleft(job.path)
 
@@ -118,6 +120,15 @@ class Scheduler:
         elif record.status == "failed":
             self.failed[job.path] = f"{_last_exception(record.errors[-1])} (see {log_file(job)})"
         return record
+
+
+def _unsent(job: Job) -> str:
+    """A tracker's failure is a warning in the job's own log, where nobody would look."""
+    for tracker in ("mlflow", "wandb"):
+        with suppress(OSError, UsageError):
+            if read_json(job.run / f"{tracker}.json").get("complete") is False:
+                return f", but {tracker} lacks some of its rows (see {log_file(job)})"
+    return ""
 
 
 def _is_busy(job: Job) -> bool:
