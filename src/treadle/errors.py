@@ -16,6 +16,7 @@ EXTRAS = {
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
     "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],
     "wandb": ["wandb"],
+    "pandas": ["pandas"],
 }
 """As in pyproject.toml."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from treadle.catalog.find import find_runs
 from treadle.catalog.jobfile import Job, job_files, read_job
+from treadle.catalog.repeats import LIMITS, repeats
 from treadle.errors import UsageError
 from treadle.runs.files import local_path
 from treadle.runs.run import RECORD, Run, read_record
@@ -30,6 +31,8 @@ class Outcome:
     """All that the run noted of how it trains."""
     results: dict[str, float] = field(default_factory=dict)
     """Empty unless it has finished."""
+    incidental: set[str] = field(default_factory=set)
+    """The settings that do not tell experiments apart, such as the run's own path."""
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -93,10 +96,18 @@ def _outcome(path: Path, job: Job | None) -> Outcome:
     try:
         run = open_run(path)
         status, own = run.status, _own_settings(run)
-        compared = read_record(path).get("identity", {})
+        record = read_record(path)
+        compared, repeated = record.get("identity", {}), repeats(run.config, {}, path) | record.get("repeats", {})
+        incidental = {"fork", *(name for name, keyword in repeated.items() if keyword not in LIMITS)}
+        incidental |= {name.replace("-", "_") for name in incidental}
         recorded = {limit: run.settings.get(limit) for limit in ("epochs", "steps")}
         recorded |= {name.removeprefix("config."): value for name, value in compared.items()} | own
-        return Outcome(str(path), status, asked or own, recorded, results(run) if status == "finished" else {})
+        if run.parent:  # so that a fork shares no row with a run that had its settings from the start
+            before = {name.removeprefix("config."): pair[0] for name, pair in run.parent["changes"].items()}
+            recorded |= {f"parent.{name}": old for name, old in before.items() if name in recorded}
+            recorded = {"parent.step": run.parent["step"]} | recorded
+        found = results(run) if status == "finished" else {}
+        return Outcome(str(path), status, asked or own, recorded, found, incidental)
     except (UsageError, OSError):
         return Outcome(str(path), "unreadable", asked)
 

@@ -8,11 +8,14 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.catalog.outcomes import Outcome, Runs, outcomes
-from treadle.errors import UsageError
+from treadle.errors import UsageError, needs_extra
 from treadle.runs.run import parse_rule
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMULA_STARTS = tuple("=+-@＝＋－＠")
 REPEATS = ("seed", "fold")
@@ -63,15 +66,27 @@ class Table:
 
     def csv(self) -> str:
         """Numbers in full. Text is quoted, and gets a leading ' where a spreadsheet would take it for a formula."""
+        output = io.StringIO()
+        csv.writer(output, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, line) for line in self._in_full())
+        return output.getvalue()
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The columns of `csv`, with each setting as it was given."""
+        with needs_extra("pandas"):
+            import pandas
+
+        header, *lines = self._in_full()
+        figures = {f"{name} {part}": float for name in self.metrics for part in ("mean", "deviation")}
+        return pandas.DataFrame(lines, columns=header).astype(figures)
+
+    def _in_full(self) -> list[list[Any]]:
         parts = [f"{name} {part}" for name in self.metrics for part in ("mean", "deviation", "count")]
         lines: list[list[Any]] = [[*self.by, "count", *parts, "runs", "unfinished"]]
         for row in self.rows:
             figures = [figure for name in self.metrics for figure in row.metrics.get(name, (None, None, 0))]
             names = ["; ".join(row.runs), _named(row.unfinished)]
             lines.append([*row.settings.values(), len(row.runs), *figures, *names])
-        output = io.StringIO()
-        csv.writer(output, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_inert, line) for line in lines)
-        return output.getvalue()
+        return lines
 
     def __repr__(self) -> str:
         cells = [[_quoted_if_odd(cell) for cell in line] for line in self.cells()]
@@ -144,11 +159,12 @@ def _require(kind: str, names: list[str], known: Iterable[str]) -> None:
 
 def _differing(found: list[Outcome]) -> list[str]:
     chosen = dict.fromkeys(name for outcome in found for name in outcome.chosen)
-    names = [name for name in chosen if _splits(found, [], name)]
+    incidental = {name for outcome in found for name in outcome.incidental}
+    names = [name for name in chosen if name not in incidental and _splits(found, [], name)]
     # Runs that trained differently must not be averaged, but a column that repeats another is only noise.
     started = [outcome for outcome in found if outcome.recorded]
     for name in dict.fromkeys(name for outcome in started for name in outcome.recorded):
-        if not name.startswith(FOLD_FACTS) and _splits(started, names, name):
+        if not name.startswith(FOLD_FACTS) and name not in incidental and _splits(started, names, name):
             names.append(name)
     return names
 

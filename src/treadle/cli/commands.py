@@ -21,7 +21,7 @@ from treadle.display.streams import safe_streams
 from treadle.display.words import printable
 from treadle.errors import Changed, Diverged, UsageError
 from treadle.recipes.settings import build, checked, options, suggest
-from treadle.recipes.training import Training, saved
+from treadle.recipes.training import Training, forked_settings, saved
 from treadle.runs.files import local_path
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def _exit_status(arguments: list[str]) -> int:
     except Changed as error:
         return _fail(_with_flags(str(error)), 2)
     except UsageError as error:
-        return _fail(str(error), 2)
+        return _fail(str(error).replace("restart=True", "--restart"), 2)
     except RuntimeError as error:
         error.__notes__ = [*map(_with_flags, getattr(error, "__notes__", ()))]
         raise
@@ -92,12 +92,15 @@ def recipe_settings(name: str, settings: Mapping[str, Any]) -> Training:
         if preset not in cls.PRESETS:
             raise UsageError(f"{name} has no preset {preset!r}{suggest(str(preset), cls.PRESETS)}")
         layers.append(checked(cls, cls.PRESETS[preset], "preset"))
-    return _with_local_paths(build(cls, *layers, checked(cls, values, name)))
+    layers.append(checked(cls, values, name))
+    return _with_local_paths(build(cls, forked_settings(cls, *layers), *layers))
 
 
 def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
     """Run a training command from the values that `recipe_settings` takes."""
     chosen = recipe_settings(name, settings)
+    if chosen.ranks > 1 and chosen.dry_run:
+        raise UsageError("a dry run on several ranks leaves no run to return: use the command line")
     if chosen.ranks > 1 and chosen.run is None:
         raise UsageError("with several ranks, the settings must name a run folder")
     with safe_streams():
@@ -118,6 +121,7 @@ def _with_flags(advice: str) -> str:
     """The engine's advice, with its keywords spelt as flags."""
     keyword = r'\b(batch_size|micro_batch_size|accumulate|channels_last)="?(\d+|auto|False)"?'
     advice = re.sub(keyword, lambda found: f"--{found[1].replace('_', '-')} {found[2].lower()}", advice)
+    advice = re.sub(r"\bfork=('.*?')", r"--fork \1", advice).replace("restart=True", "--restart")
     return re.sub(r"allow=\[(.*)\]", lambda names: " ".join(["--allow", *re.findall("'(.*?)'", names[1])]), advice)
 
 
@@ -138,7 +142,7 @@ def _dispatch(arguments: list[str]) -> None:
     if name := _command_in(arguments):
         function, cls = _load(name)
         layers = read_flags(name, COMMANDS[name][1], cls, arguments[len(name.split()) :])
-        _execute(name, function, _with_local_paths(build(cls, *layers)))
+        _execute(name, function, _with_local_paths(build(cls, forked_settings(cls, *layers), *layers)))
     elif arguments[:1] == ["resume"]:
         _resume(arguments[1:])
     elif arguments == ["--version"]:
@@ -175,7 +179,7 @@ def _recipe(name: str) -> tuple[Callable[[Any], Any], type[Training]]:
 
 def _execute(name: str, function: Callable[[Any], Any], settings: Any) -> Any:
     if isinstance(settings, Training):
-        _refuse_other_command(name, settings.run)
+        _refuse_other_command(name, settings.continued())
         if settings.ranks > 1 and "LOCAL_RANK" not in os.environ:
             return launch(settings.ranks, [*name.split(), *as_flags(settings.values())])
     return function(settings)

@@ -27,6 +27,8 @@ class Logged:
     arrays: dict[str, tuple[int, Any]] = field(default_factory=dict)
     images: dict[str, Column] = field(default_factory=dict)
     texts: dict[str, Column] = field(default_factory=dict)
+    forked_at: int = 0
+    """Up to this step, the rows are a parent's."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Curve:
     """NaN where the logged number was not finite."""
     element: str = ""
     """Such as "[2]", for one element of a vector."""
+
+    def split(self, step: int) -> tuple["Curve", "Curve"]:
+        """Up to a step, and after it. The second begins where the first ends, so that they join."""
+        cut = int(np.searchsorted(self.steps, step, "right"))
+        rest = max(0, cut - 1) if cut < len(self.steps) else cut
+        return Curve(self.steps[:cut], self.values[:cut]), Curve(self.steps[rest:], self.values[rest:])
 
     def thinned(self, most: int) -> "Curve":
         """At most `most` true points: the ends, and each stretch's highest, lowest and first gap. So spikes stay."""

@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def logged_by(run: Run) -> Logged:
         for name, validator in validator_folders(run.path).items()
         for step, record in validator.scores().items()
     )
-    return curves.read(chain(run.rows(), scored))
+    return replace(curves.read(chain(run.rows(), scored)), forked_at=run.parent.get("step", 0))
 
 
 def charts(logs: Mapping[str, Logged]) -> list[Panel]:
@@ -46,7 +47,11 @@ def charts(logs: Mapping[str, Logged]) -> list[Panel]:
                 continue
             title, label = _placed(name, logged)
             for line in lines:
-                if len(logs) == 1:
+                if len(logs) == 1 and logged.forked_at:
+                    halves = zip((", parent", ""), line.split(logged.forked_at), strict=True)
+                    members = [(label + line.element + whose, None, half) for whose, half in halves if len(half.steps)]
+                    groups.setdefault(title, []).extend(members)
+                elif len(logs) == 1:
                     groups.setdefault(title, []).append((label + line.element, None, line))
                 else:
                     groups.setdefault(name + line.element, []).append((run, color, line))
@@ -150,6 +155,13 @@ def settings_of(run: Run) -> dict[str, Any]:
     return {name.removeprefix("optimizers."): value for name, value in _flat(run.settings)} | dict(
         _flat(run.config or {})
     )
+
+
+def parent(run: Run) -> Panel:
+    """Where a fork began, and what it changed."""
+    found = run.parent
+    changes = [(name, f"{old} → {new}") for name, (old, new) in found.get("changes", {}).items()]
+    return pairs("Forked from", [("run", found.get("path")), ("step", found.get("step")), *changes])
 
 
 def provenance(run: Run) -> Panel:

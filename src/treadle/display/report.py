@@ -107,7 +107,7 @@ def _repeats(runs: list[Run]) -> list[Panel]:
 
 
 def _records(run: Run) -> list[Panel]:
-    return [panels.provenance(run), panels.checkpoints(run)]
+    return [panels.parent(run), panels.provenance(run), panels.checkpoints(run)]
 
 
 def _own_parts(run: Run, logged: Logged, image_bytes: int) -> list[dict[str, Any]]:
@@ -126,6 +126,7 @@ def _heading(run: Run, logged: Logged) -> dict[str, Any]:
     facts = [
         run.notes.get("recipe"),
         f"step {run.step:,}" + (f" of {info['total']:,}" if info.get("total") else ""),
+        run.parent and f"forked from {Path(run.parent['path']).name} at step {run.parent['step']:,}",
         info.get("epoch") and f"epoch {info['epoch']:,}",
         clock and duration(np.nan_to_num(clock[0].values[-1])),
         info.get("speed") and f"{shown(info['speed'])} steps/s",

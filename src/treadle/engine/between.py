@@ -11,7 +11,7 @@ from treadle.engine.setup import Parts
 from treadle.engine.step import Step
 from treadle.errors import Changed, Diverged
 from treadle.metrics.triggers import Alarm
-from treadle.runs import holds
+from treadle.runs import checkpoints, holds
 from treadle.runs.history import Row
 
 
@@ -71,7 +71,8 @@ class BetweenSteps:
         if progress.stop_reason or progress.step >= progress.limit[1] or parts.feed.epoch >= progress.limit[0]:
             last = parts.validation.sources and "validation" not in step.events
             step.events.add("end")
-            return parts.finish.finish(step, records, self._validated(step, records) if last else {})
+            parts.finish.finish(step, records, self._validated(step, records) if last else {})
+            return self._after_save(step)
         self._write(step, records)
         if self._save_due(step) or parts.finish.signal or "best" in step.events or parts.saver.owes:
             self._save(step)
@@ -148,4 +149,13 @@ class BetweenSteps:
     def _save(self, step: Step) -> None:
         if self._parts.saver.step != step.number or self._parts.saver.owes:
             self._parts.saver.save()
+            self._after_save(step)
         self._agree(step)
+
+    def _after_save(self, step: Step) -> None:
+        """The loop waits for the files only if a hook wants them."""
+        parts = self._parts
+        if parts.hooks.wants_saves and (run := parts.folder.run.path):
+            self._ranks.on_rank0(parts.saver.wait)
+            with parts.status.paused("saving"):
+                parts.hooks.after_save(step, checkpoints.place(run, step.number))

@@ -52,11 +52,24 @@ LIGHTNING = {
     ("log_every_n_steps",): "`log=`",
     ("callbacks",): "`hooks=`",
     ("logger",): "`sinks=`",
+    ("fast_dev_run",): "`dry_run=True`",
     ("profiler",): "`profile=True`",
     ("enable_progress_bar",): "`quiet=`",
     ("enable_checkpointing",): "`run=False` to write nothing",
     ("accelerator",): "`device=`",
     ("devices", "strategy", "num_nodes"): "the same script under `torchrun`",
+}
+HOOKS = {
+    ("on_train_batch_start", "on_step_begin"): "`before_step(step)`",
+    ("on_train_batch_end", "on_step_end"): "`after_step(step)`",
+    ("on_train_epoch_end", "on_epoch_end", "after_epoch"): "`after_step(step)`, with `if step.ends_epoch:`",
+    ("on_validation_end", "on_validation_epoch_end", "on_evaluate"): "`after_validation(step, scores)`",
+    ("on_validation_batch_end", "on_prediction_step"): "`score=`",
+    ("on_save",): "`after_save(step, folder)`",
+    ("on_save_checkpoint", "on_load_checkpoint"): "`state_dict` and `load_state_dict`",
+    ("on_after_backward", "on_before_optimizer_step", "on_pre_optimizer_step"): "`step.gradients` in a `Loop`",
+    ("on_log",): "`sinks=`",
+    ("on_fit_start", "on_train_start", "on_train_begin", "on_fit_end", "on_train_end"): "code before or after `fit`",
 }
 PRECISIONS = {
     ("32", "32-true"): '`precision="fp32"`',

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from treadle.metrics.triggers import Trigger
+from treadle.runs.run import Run
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "auto"]
 When = int | Trigger | Callable[[Any], Any] | None
@@ -44,6 +45,12 @@ class Keywords(ScoringKeywords, total=False):
     """The limit in steps."""
     run: str | os.PathLike[str] | Literal[False] | None
     """The run's folder, by default a new one under runs/. The same call continues it. False writes nothing."""
+    restart: bool
+    """Start again in that folder. The run that it holds is kept, under earlier/."""
+    fork: str | os.PathLike[str] | Run | None
+    """A run, or one of its checkpoints, to continue in this run's folder with whatever has changed."""
+    dry_run: bool
+    """Try a few steps, a validation and a save, and then undo them."""
     accumulate: int
     """Gradient accumulation: the batches that one step joins."""
     micro_batch_size: int | Literal["auto"] | None
@@ -81,9 +88,9 @@ class Keywords(ScoringKeywords, total=False):
     patience: int | None
     """Finish after this many validations without a new best."""
     init: Any
-    """Start from a run's last weights, a state dict or a file of weights, with a fresh optimizer."""
+    """Weights to start from, with a fresh optimizer: a run, a checkpoint, a state dict, or a file, Lightning's too."""
     hooks: Any
-    """Functions of the step, called after each, or objects with `before_step` and `after_step`."""
+    """Functions to call after each step, or objects with before_step, after_step, after_validation or after_save."""
     sinks: Any
     """Functions that are called with each row of the history."""
     quiet: bool

@@ -78,7 +78,8 @@ class Logger:
 
     def remaining(self, step: StepRecord, scores: Row) -> Row:
         """The records that only the run's end brings. Windows stay open, in case the run is extended."""
-        row = scores | self._logged()
+        row = scores | self.pending | self._logged()
+        self.pending = {}
         for monitor in self._monitors:
             self._add(row, monitor)
         self._observe(step, row, regular=False)

@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack
 
 from treadle.data.rng import reseed
 from treadle.engine.between import BetweenSteps
+from treadle.engine.dry_run import shortened
 from treadle.engine.keywords import Keywords
 from treadle.engine.opening import open_run
 from treadle.engine.options import Options
@@ -37,6 +38,7 @@ class Loop:
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
+            self._options = shortened(self._options, exits) if self._options.dry_run else self._options
             parts = self._parts = set_up(self._data, State(self.state), self._loss, self._options, exits)
             open_run(parts, self._options, exits)
             self._between = exits.enter_context(BetweenSteps(parts, self._options))

@@ -2,20 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from treadle.data.base import Source
 from treadle.engine.backend import device as devices
+from treadle.engine.checkpoint.origin import copy_past
 from treadle.engine.options import Options
 from treadle.engine.profile import Profile
 from treadle.engine.setup import Parts
+from treadle.errors import UsageError
+from treadle.runs.restart import set_aside
 
 SMALLEST = "Smaller micro-batches cannot help: try bf16, activation checkpointing, or freezing or sharding."
 
 
 def open_run(parts: Parts, options: Options, exits: ExitStack) -> None:
     context, progress, folder, finish, saved = parts.context, parts.progress, parts.folder, parts.finish, parts.saved
+    origin, on_rank0 = parts.record.origin, context.ranks.on_rank0
+    if origin.checkpoint:
+        _refuse_idle_fork(parts)
+    kept = origin.sets_aside and on_rank0(lambda: folder.path and set_aside(folder.path))
     if finish.untouched:
         finish.leave_as_finished()
     else:
@@ -28,12 +37,16 @@ def open_run(parts: Parts, options: Options, exits: ExitStack) -> None:
     exits.enter_context(_explained(context.device, options))
     folder.begin(context.say)
     parts.console.open(folder.path and folder.path / "log.txt")
-    if not finish.untouched:
+    if kept:
+        context.say(f"The run that was here is kept as {kept}. To continue the new one later, leave out restart.")
+    if origin.checkpoint and saved:
+        _fork(parts, origin.checkpoint, saved.shared)
+    elif not finish.untouched:
         finish.rewind(resumed=bool(saved and not saved.is_start))
     if progress.finished:
         parts.ema.apply()
         context.say(f"{folder.run.path} has finished already, at step {progress.step}: its final weights are loaded.")
-    elif path := folder.run.path:
+    elif (path := folder.run.path) and not options.dry_run:
         context.say(f"Continuing {path} from step {progress.step}." if saved else f"Starting {path}.")
     for note in _notes(parts.feed.source, options, parts.record.hidden, [] if progress.finished else parts.switched):
         context.say(f"Note: {note}.")
@@ -43,6 +56,28 @@ def open_run(parts: Parts, options: Options, exits: ExitStack) -> None:
         parts.saver.save(start=True)
     if isinstance(context.timer, Profile):
         exits.enter_context(context.timer.writing(folder, parts.status.clock))
+
+
+def _refuse_idle_fork(parts: Parts) -> None:
+    """It would show the parent's results under other settings."""
+    progress, parent = parts.progress, parts.record.origin.facts["parent"]
+    at_limit = progress.step >= progress.limit[1] or parts.feed.epoch >= progress.limit[0]
+    if (at_limit or progress.finished) and parent["changes"]:
+        raise UsageError(
+            f"the fork would take no step with its changes ({', '.join(parent['changes'])}), since it is finished at "
+            f"step {progress.step}. Raise {'its limit' if at_limit else 'its limit or patience'}, "
+            "or fork an earlier checkpoint"
+        )
+
+
+def _fork(parts: Parts, checkpoint: Path, shared: dict[str, Any]) -> None:
+    context, best, step = parts.context, parts.best, parts.progress.step
+    context.say(f"Forking {parts.record.origin.facts['parent']['path']} at step {step}.")
+    earlier = sorted({each["step"] for each in best.found.values()} - {step})
+    copied = context.ranks.on_rank0(lambda: copy_past(checkpoint, parts.folder.path, shared["outputs"], earlier))
+    best.found = {rule: each for rule, each in best.found.items() if each["step"] in (step, *copied)}
+    parts.finish.rewind(resumed=False)
+    parts.finish.save_fork(shared.get("owed"))
 
 
 def _notes(source: Source, options: Options, hidden: list[str], switched: list[str]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from treadle.engine import foreign
 from treadle.engine.keywords import Keywords, Precision
 from treadle.errors import UsageError
 from treadle.metrics.triggers import Every, On, as_trigger
+from treadle.runs.run import Run
 
 PRECISIONS = get_args(Precision)
 
@@ -25,6 +26,9 @@ class Options:
     epochs: float | None = None
     steps: float | None = None
     run: str | os.PathLike[str] | Literal[False] | None = None
+    restart: bool = False
+    fork: str | os.PathLike[str] | Run | None = None
+    dry_run: bool = False
     seed: int | None = None
     batch_size: int | None = None
     accumulate: int = 1
@@ -86,7 +90,7 @@ class Options:
             raise UsageError(f"precision={self.precision!r} is Lightning's; in Treadle, use {ours}")
         if self.precision not in PRECISIONS:
             raise UsageError(f"precision must be one of {', '.join(PRECISIONS)}, not {self.precision!r}")
-        for name in ("profile", "plain", "drop_last", "keep_modes"):
+        for name in ("profile", "plain", "drop_last", "keep_modes", "restart", "dry_run"):
             if not isinstance(value := getattr(self, name), bool):
                 raise UsageError(f"{name} must be True or False, not {value!r}")
         self.plain |= not eager.COMPLETE
@@ -103,6 +107,10 @@ class Options:
                 raise UsageError(f"clip must be a norm above 0, not {clip!r}")
         if not (self.run is None or self.run is False or (isinstance(self.run, str | os.PathLike) and self.run)):
             raise UsageError(f"run must be a folder's path, or False to write nothing, not {self.run!r}")
+        if not (self.fork is None or (isinstance(self.fork, str | os.PathLike | Run) and self.fork)):
+            raise UsageError(f"fork must be a run, or the folder of a run or of a checkpoint, not {self.fork!r}")
+        if self.fork is not None and self.run is False:
+            raise UsageError("a fork is a run with a folder, so it cannot have run=False")
         if self.valid is not None and self.score is None:
             raise UsageError("valid= needs score=, a function from a batch to its values")
         score = self.score

@@ -23,12 +23,14 @@ from treadle.engine.backend.settings import configured, warm_heap
 from treadle.engine.best import Best
 from treadle.engine.channels_last import channels_last
 from treadle.engine.checkpoint.finish import Finish
+from treadle.engine.checkpoint.origin import Origin, find_origin
 from treadle.engine.checkpoint.record import Experiment, Record
 from treadle.engine.checkpoint.resume import Saved, find_checkpoint, initialize, plan_of, total_steps
 from treadle.engine.checkpoint.save import Saver
 from treadle.engine.checkpoint.snapshot import PER_RANK, SHARED, Snapshot
 from treadle.engine.context import Context, Progress, Stateful, Timer
 from treadle.engine.data_wait import DataWait
+from treadle.engine.dry_run import leaving_no_trace
 from treadle.engine.ema import EMA
 from treadle.engine.evaluate import Scorer, sources_of
 from treadle.engine.hooks import Hooks
@@ -72,6 +74,7 @@ class Parts:
     ema: EMA
     updates: Updates
     status: Status
+    best: Best
     logger: Logger
     validation: Validation
     saver: Saver
@@ -82,12 +85,14 @@ class Parts:
 def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStack) -> Parts:
     """Nothing in the folder changes here. Whatever must be undone goes on `exits`."""
     stop = exits.enter_context(signals.watching(saves=options.run is not False))
-    context, folder, console = _claim(state, options, exits)
+    context, folder, console, origin = _claim(state, options, exits)
     device, ranks, timer = context.device, context.ranks, context.timer
     progress, feed = (
         Progress((options.epochs or math.inf, options.steps or math.inf)),
         _feed(data, options, context, exits),
     )
+    if options.dry_run:
+        exits.enter_context(leaving_no_trace(context, options, folder, state, feed.source, loss))
     progress.total = total_steps(feed, progress)
     valid = {} if options.valid is None else sources_of(options.valid, options.collate)
     for source in valid.values():
@@ -101,7 +106,9 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     learning_rates = LearningRates(options.schedule, state.optimizers, state.schedulers)
     exits.callback(learning_rates.restore)
     best = Best(options.best, options.patience, context.say)
-    record = _record(context, options, folder, progress, state, loss, feed.source, valid, learning_rates, best, plan)
+    record = _record(
+        context, options, folder, origin, progress, state, loss, feed.source, valid, learning_rates, best, plan
+    )
     saved = find_checkpoint(context, folder, record, progress, feed, learning_rates, state.is_spread(device))
     record.identity()  # before weights or hooks are put in the modules
 
@@ -161,7 +168,9 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         return Scorer(state.modules.values(), feed.reading, context.precision, False, split, give_up_on_signal)
 
     pieces = updates.micro_batches.for_validation(plan["valid_micro_batches"])
-    validation = Validation(options, valid, scorer, pieces, state, ema, best, learning_rates.distinct, logger.stored)
+    validation = Validation(
+        options, valid, scorer, pieces, state, ema, best, learning_rates.distinct, logger.stored, hooks
+    )
     finish = Finish(context, options.patience, progress, folder, console, status, logger, saver, ema, best, stop)
     finish.recall(saved.shared if saved else None, bool(saved and saved.passed_over), feed.epoch)
     data_wait = DataWait(feed)
@@ -170,11 +179,12 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     actions = Actions(updates.run, log, state.carry, ends_epoch, hooks.reseed_after_loading, zipped)
     return Parts(
         context, progress, stop, folder, console, record, saved, switched, state, attributes, feed, data_wait,
-        next_batch, seeds, learning_rates, hooks, ema, updates, status, logger, validation, saver, finish, actions,
+        next_batch, seeds, learning_rates, hooks, ema, updates, status, best, logger, validation, saver, finish,
+        actions,
     )  # fmt: skip
 
 
-def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, Folder, Console]:
+def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, Folder, Console, Origin]:
     """Take the device and the folder. What the run left open the first time stays as it was settled then."""
     if options.run:
         slurm.join(options.run)
@@ -186,6 +196,8 @@ def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, F
     folder = exits.enter_context(closing(Folder()))
     if where is not False:
         folder.run.path, folder.previous, folder.last_status = ranks.on_rank0(lambda: folder.claim(where))
+    origin = ranks.on_rank0(lambda: find_origin(folder, options))
+    folder.previous, folder.last_status = origin.previous, origin.last_status
 
     exits.enter_context(console.kept_alive(lambda: not folder.is_lost))
 
@@ -200,7 +212,7 @@ def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, F
     exits.enter_context(devices.selected(device, precision))
     exits.enter_context(fork_rng())
     timer = Profile(device, say) if options.profile else Timer()
-    return Context(device, ranks, seed, precision, options.plain, say, timer), folder, console
+    return Context(device, ranks, seed, precision, options.plain, say, timer), folder, console, origin
 
 
 def _feed(data: Any, options: Options, context: Context, exits: ExitStack) -> Feed:
@@ -226,6 +238,7 @@ def _record(
     context: Context,
     options: Options,
     folder: Folder,
+    origin: Origin,
     progress: Progress,
     state: State,
     loss: Any,
@@ -257,6 +270,6 @@ def _record(
         needs_total=needs_total,
         plan=plan,
     )
-    record = Record(experiment, folder.previous, folder, context.ranks.on_rank0, context.say)
+    record = Record(experiment, origin, folder, context.ranks.on_rank0, context.say)
     record.total = progress.total
     return record

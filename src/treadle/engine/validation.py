@@ -9,6 +9,7 @@ from treadle.data.base import Source
 from treadle.engine.best import Best
 from treadle.engine.ema import EMA
 from treadle.engine.evaluate import Scorer
+from treadle.engine.hooks import Hooks
 from treadle.engine.options import Options
 from treadle.engine.schedules import Schedule
 from treadle.engine.state import State
@@ -29,12 +30,13 @@ class Validation:
         best: Best,
         schedules: list[Schedule],
         stored: Callable[[str, Any, int], Any],
+        hooks: Hooks,
     ) -> None:
         """`stored` turns an image or text into what the history holds."""
         self._score, self._patience, self.sources, self._scorer = options.score, options.patience, sources, scorer
         self._state, self._ema, self._best, self._schedules, self._stored = state, ema, best, schedules, stored
         self._micro_batches, self.due = micro_batches, Alarm(options.validate)
-        self._most_batches = options.valid_batches
+        self._most_batches, self._hooks = options.valid_batches, hooks
 
     def __call__(self, step: Any, regular: bool) -> Row:
         """One that is not `regular` is only for the run's end. One that fails has changed nothing."""
@@ -55,6 +57,7 @@ class Validation:
                 step.events.add("best")
             for schedule in followers[1:]:
                 schedule.after_validation(step, scores)
+            self._hooks.after_validation(step, scores, regular)
         except Exception:
             for each, state in zip(followers, before, strict=True):
                 each.load_state_dict(state)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import treadle
 from treadle.recipes import COMMANDS
 from treadle.recipes.bounds import Bounded
-from treadle.recipes.settings import build, checked, plain
+from treadle.recipes.settings import build, checked, is_section, options, plain
 
 if TYPE_CHECKING:
     from treadle import Run
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 _PERIOD = re.compile(r"(\d+) ?(step|epoch|minute)s?")
 _TRIGGERS = ("log", "validate", "save")
 SINKS = {"tensorboard": "TensorBoard", "mlflow": "MLflow", "wandb": "WandB"}
+OF_ONE_CALL = ("run", "restart", "dry_run", "allow", "profile")
+"""These settings are not saved with the run."""
 _NOT_KEYWORDS = ("data", "ranks", *SINKS)
 
 
@@ -41,6 +44,12 @@ class Training(Bounded):
     """What to train on."""
     run: Path | None = None
     """The run folder. The same command on the same folder continues it. By default a new one under runs/."""
+    restart: bool = False
+    """Start again in that folder. The run that it holds is kept, under earlier/."""
+    fork: Path | None = None
+    """A run, or one of its checkpoints, to continue in --run. Its settings hold, except for those that are given."""
+    dry_run: bool = False
+    """Try a few steps, a validation and a save, and keep nothing."""
     epochs: int | None = None
     """How many epochs to train."""
     steps: int | None = None
@@ -61,7 +70,7 @@ class Training(Bounded):
     average: float | None = None
     """Decay of a weight average, which is then what is validated and loaded."""
     init: Path | None = None
-    """A run or weights file to start from, with a fresh optimizer."""
+    """A run, a checkpoint or a weights file to start from, with a fresh optimizer."""
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
     """With auto, the fastest that this hardware runs natively."""
     compile: bool | Literal["auto"] = "auto"
@@ -141,9 +150,13 @@ class Training(Bounded):
         keywords["sinks"] = [treadle.Reporter(), *trackers]
         compared = [field.name for field in dataclasses.fields(self) if field.compare]
         keywords["config"] = {name: values[name] for name in compared if name not in (*shared, "ranks", *SINKS)}
-        del values["run"], values["allow"], values["profile"]  # these belong to one call, not to the run
+        values = {name: value for name, value in values.items() if name not in OF_ONE_CALL}
         keywords["notes"] = {"recipe": recipe, "settings": values}
         return {name: value for name, value in keywords.items() if value is not None}
+
+    def continued(self) -> Path | None:
+        """The run whose state this call takes up, if any: its own, or the one that it forks."""
+        return continued_run(vars(self))
 
     def scoring_keywords(self) -> dict[str, Any]:
         """Those that `evaluate`, `predict` and `follow` take over from training."""
@@ -165,6 +178,23 @@ class Training(Bounded):
                 f"--{name} must be a number of steps, or such as 2epochs or 5minutes, not {value!r}"
             )
         return {f"{match[2]}s": int(match[1])}
+
+
+def continued_run(given: Mapping[str, Any]) -> Path | None:
+    own, fork = None if given.get("restart") or given.get("dry_run") else given.get("run"), given.get("fork")
+    places = [own, fork, fork.resolve().parent.parent if fork and (fork / "manifest.json").is_file() else None]
+    return next((place for place in places if place and (place / "run.json").is_file()), None)
+
+
+def forked_settings(cls: type, *layers: Mapping[str, Any]) -> dict[str, Any]:
+    """What lies under these layers of settings: for a fork, its parent's, and once it exists, its own."""
+    given = {name: value for layer in layers for name, value in layer.items()}
+    if not given.get("fork") or not (place := continued_run(given)):
+        return {}
+    name, values = saved(treadle.open(place))
+    if strange := [key for key in values if key not in options(cls) and not is_section(cls, key)]:
+        raise treadle.UsageError(f"{place} is a run of treadle {name}, and this command has no {strange[0]}")
+    return checked(cls, values, f"{place}/run.json")
 
 
 def saved(run: "Run") -> tuple[str, dict[str, Any]]:

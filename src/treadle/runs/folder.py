@@ -15,10 +15,11 @@ from treadle.runs import checkpoints, history
 from treadle.runs.files import local_path, move_folder, read_json, write_json
 from treadle.runs.history import History
 from treadle.runs.lock import Lock
+from treadle.runs.restart import EARLIER
 from treadle.runs.run import LOCK, RECORD, STATUS, Run, read_record
 
 OUTPUTS, CUT = "outputs", "outputs-cut"
-NOT_CONTENT = ("validation", ".DS_Store", "lost+found")  # a validator may start before the trainer
+NOT_CONTENT = ("validation", EARLIER, ".DS_Store", "lost+found")  # a validator may start before the trainer
 UNLINKED = re.compile(r"\.(nfs|fuse_hidden|__smb)[0-9A-Fa-f]+$")
 """What mounts call a deleted file that is still open."""
 
@@ -59,8 +60,10 @@ class Folder:
             status = read_json(path / STATUS)
         return path, existing_record(path), status
 
-    def newest(self) -> dict[str, Any] | None:
-        """The files of the newest whole checkpoint."""
+    def newest(self, forked: Path | None = None) -> dict[str, Any] | None:
+        """The files of the newest whole checkpoint, or else of the one that is being `forked`."""
+        if forked:
+            return _found(forked, checkpoints.read(forked), False)
         assert self.path
         status = self.last_status
         checkpoints.tidy(self.path / checkpoints.FOLDER)
@@ -82,16 +85,15 @@ class Folder:
                 if last > checkpoints.manifest(place)["step"] and not any(final.parent.glob(f"*{final.name}*")):
                     raise UsageError(
                         f"{self.path} finished at step {last}, but that checkpoint is gone. "
-                        f"To train on from {place.name}, give this folder as init= to another run"
+                        f"To train on from {place.name}, give it as fork= to another run"
                     )
-            modules = checkpoints.manifest(place)["modules"]
-            return {"place": place, "contents": contents, "modules": modules, "passed over": bool(damaged)}
+            return _found(place, contents, bool(damaged))
         if places:
             reasons = "; ".join([*damaged.values(), *(f"{place} holds weights alone" for place in self.partial)])
-            raise UsageError(f"no checkpoint is whole: {reasons}. To start again, use another folder")
+            raise UsageError(f"no checkpoint is whole: {reasons}. To start again, give restart=True")
         if not damaged and next(history.read_rows(self.path / history.FILE), None):
             raise UsageError(
-                f"{self.path} has a history, but its checkpoints are gone: to start again, use another folder"
+                f"{self.path} has a history, but its checkpoints are gone: to start again, give restart=True"
             )
         return None
 
@@ -152,6 +154,11 @@ class Folder:
                 if refused and self._made:
                     with suppress(OSError):
                         self.path.rmdir()
+
+
+def _found(place: Path, contents: dict[str, Any], passed_over: bool) -> dict[str, Any]:
+    modules = checkpoints.manifest(place)["modules"]
+    return {"place": place, "contents": contents, "modules": modules, "passed over": passed_over}
 
 
 def existing_record(path: Path) -> dict[str, Any]:

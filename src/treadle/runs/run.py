@@ -77,6 +77,11 @@ class Run:
         return self._section("plan")
 
     @property
+    def parent(self) -> dict[str, Any]:
+        """Of a fork: the `path` and `step` that it began at, and its `changes`, each as [old, new]."""
+        return self._section("parent")
+
+    @property
     def provenance(self) -> dict[str, Any]:
         return self._section("provenance")
 
@@ -117,7 +122,7 @@ class Run:
 
     def _read(self, which: str | int, read: Callable[[Path], T]) -> T:
         if self.path is None:
-            raise UsageError("this run kept no checkpoints, because it had run=False")
+            raise UsageError("this run kept no checkpoints, because it had run=False or dry_run=True")
         steps = self.checkpoints
         if not isinstance(which, str):
             if which not in steps:

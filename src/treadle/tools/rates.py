@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 from treadle.data.adapters import as_source
 from treadle.display.pages import render
 from treadle.engine.fit import fit
+from treadle.engine.no_trace import undone
 from treadle.engine.options import Options
 from treadle.engine.schedules import Schedule
 from treadle.errors import Diverged, UsageError
 from treadle.metrics.window import Gather, Window
 from treadle.runs.files import local_path, write_bytes
-from treadle.tools.undoing import undone
 
 USED = (
     "seed",
@@ -71,7 +71,9 @@ def find_rate(
     used = {name: keywords[name] for name in USED if name in keywords}
     used |= {"steps": points + 1, "schedule": {optimizer: ramp}, "run": False, "quiet": True, "compile": False}
     diverged = None
-    with undone([model, optimizer], state, source, loss):
+    with undone([model, optimizer], state, source, loss) as left:
+        if left:
+            raise UsageError(left[0])
         try:
             fit(model, loss, source, optimizer=optimizer, state=state, **used)
         except Diverged as error:

@@ -3,7 +3,9 @@
 import dataclasses
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from enum import Enum
 from os import PathLike
 from typing import Any
@@ -44,6 +46,8 @@ def as_json(value: Any, depth: int = 0) -> Any:
         raise UsageError(f"config and notes may be nested at most {MAX_DEPTH} deep")
     if isinstance(value, Enum):
         return value.name
+    if "omegaconf" in sys.modules and isinstance(value, sys.modules["omegaconf"].Container):
+        value = _resolved(value)
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, bool | int | str | None) or (isinstance(value, float) and math.isfinite(value)):
@@ -61,6 +65,16 @@ def as_json(value: Any, depth: int = 0) -> Any:
     if type(value).__repr__ is object.__repr__ and getattr(value, "__dict__", None):
         return as_json(vars(value), depth + 1)
     return re.sub(" at 0x[0-9a-f]+", "", repr(value))
+
+
+def _resolved(config: Any) -> Any:
+    """One level of an OmegaConf container. What is missing or cannot be resolved stays as it was written."""
+    omegaconf = sys.modules["omegaconf"]
+    plain = omegaconf.OmegaConf.to_container(config)
+    for key in list(plain) if isinstance(plain, dict) else range(len(plain)):
+        with suppress(omegaconf.errors.OmegaConfBaseException):
+            plain[key] = config[key]
+    return plain
 
 
 def flat(values: Mapping[str, Any], prefix: str = "") -> Identity:
@@ -105,6 +119,8 @@ def differences(old: Identity, new: Identity) -> dict[str, tuple[Any, Any]]:
 def _same(old: Any, new: Any) -> bool:
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, str) and isinstance(new, list):  # an earlier release stored OmegaConf's lists as they print
+        return old == str(new) or (old.startswith("[") and "${" in old)
     if code.is_code(old) and code.is_code(new):
         return code.same(old, new)
     return bool(old == new) or (isinstance(old, str) and concealed(old) == new)
@@ -129,7 +145,9 @@ def is_allowed(key: str, allow: Iterable[str]) -> bool:
     return touches([key], *(spelling for name in allow for spelling in (name, name.replace("-", "_"))))
 
 
-def refuse_unless_allowed(changes: Mapping[str, tuple[Any, Any]], allow: Iterable[str], stored: bool = False) -> None:
+def refuse_unless_allowed(
+    changes: Mapping[str, tuple[Any, Any]], allow: Iterable[str], folder: str, stored: bool = False
+) -> None:
     """`stored` says that the error will be written in the run's folder."""
     refused = [key for key in changes if not is_allowed(key, allow)]
     if not refused:
@@ -140,7 +158,8 @@ def refuse_unless_allowed(changes: Mapping[str, tuple[Any, Any]], allow: Iterabl
     diffs = "".join(_diff(key, *changes[key]) for key in refused[:MOST_NAMED])
     message = (
         f"this run cannot continue with changes that alter its training: {told}{more}. "
-        f"Use a new run folder, or accept them with allow={needed}{diffs}"
+        "There are three ways on: start again with restart=True, which keeps this run aside; "
+        f"continue a copy in a new run folder with fork={folder!r}; or accept them with allow={needed}{diffs}"
     )
     raise Changed(message if stored else revealed(message))
 

@@ -84,6 +84,11 @@ class Finish:
             self._logger.remember(row)
         self._status.write("loading")
 
+    def save_fork(self, owed: Any) -> None:
+        """The parent's state, as the fork's first checkpoint. Until that is whole, the fork has not been made."""
+        self._saver.save(ending=self._earlier | {"tail": self._tail} if self._progress.finished else None, owed=owed)
+        self._ranks.on_rank0(self._saver.wait)
+
     def _undo_rewind(self) -> bool:
         """A Loop's loss is compared only when it is used, and a refusal must still leave the folder as it was."""
         if not self._withdrawn or self._withdrawn[0] != self._saver.step:

@@ -1,31 +1,109 @@
-"""What `init` holds, so that other weights under the same name are noticed."""
+"""What `init` holds: its weights, and a checksum, so that other weights under the same name are noticed."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 from xxhash import xxh3_64
 
+from treadle._torch.eager import uncompiled_key
+from treadle.engine.checkpoint.lightning import read_state_dict
 from treadle.engine.checkpoint.text import short_hash
+from treadle.errors import UsageError
 from treadle.runs import checkpoints
+from treadle.runs.files import local_path
 from treadle.runs.run import Run
+from treadle.runs.run import open as open_run
 
 
 def name_of_init(init: Any) -> str:
     return "a state dict" if isinstance(init, Mapping) else str(getattr(init, "path", init))
 
 
+def path_of(given: Any) -> Path:
+    if isinstance(given, Run) and given.path is None:
+        raise UsageError("that run has no checkpoint, because it had run=False or dry_run=True")
+    return local_path(getattr(given, "path", given))
+
+
+def initial_weights(init: Any, keys: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
+    """A state dict for some of the modules, which `keys` gives by name with the keys of their own."""
+    names = list(keys)
+    if not isinstance(init, Mapping | Run | str | PathLike):
+        raise UsageError(f"init must be a run, a file or a state dict, not a {type(init).__name__}")
+    if isinstance(init, Mapping) or not path_of(init).is_dir():
+        weights, is_wrapped = _unwrapped(init) if isinstance(init, Mapping) else _read_file(path_of(init))
+        if is_wrapped and (found := _by_attribute(weights, keys, name_of_init(init))):
+            return found
+    elif ((place := path_of(init)) / checkpoints.MANIFEST).is_file():
+        if common := [name for name in names if name in checkpoints.manifest(place)["modules"]]:
+            return {name: checkpoints.state_dict(place, name, False, {}) for name in common}
+        weights = checkpoints.state_dict(place, None, False, {})
+    else:
+        if not (run := open_run(place)).checkpoints:
+            raise UsageError(f"init needs weights, but {run.path} has no checkpoint")
+        stored = checkpoints.manifest(checkpoints.place(place, run.checkpoints[-1]))["modules"]
+        if common := [name for name in names if name in stored]:
+            return {name: run.weights(name=name) for name in common}
+        weights = run.weights()
+    if len(names) != 1 and "model" not in names:
+        raise UsageError(f'init holds one module\'s weights, but the state has {names}: name that module "model"')
+    return {names[0] if len(names) == 1 else "model": weights}
+
+
+def _unwrapped(stored: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The weights, and whether they stood under "state_dict", as Lightning's do."""
+    is_wrapped = isinstance(stored.get("state_dict"), Mapping)
+    return dict(stored["state_dict"] if is_wrapped else stored), is_wrapped
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], bool]:
+    if not path.exists():
+        raise UsageError(f"init cannot read {path}: there is no such file")
+    with suppress(Exception):  # it is some other kind of file
+        return read_state_dict(path), True
+    try:
+        stored = checkpoints.load(path)
+    except Exception as error:
+        raise UsageError(f"init cannot read {path}: it is no file of plain weights") from error
+    if not isinstance(stored, dict):
+        raise UsageError(f"init needs a state dict, but {path} holds a {type(stored).__name__}")
+    return _unwrapped(stored)
+
+
+def _by_attribute(weights: dict[str, Any], keys: dict[str, list[str]], origin: str) -> dict[str, dict[str, Any]]:
+    """A module is the whole LightningModule, its attribute of the same name, or the one attribute with those keys."""
+    weights, found = {uncompiled_key(key): value for key, value in weights.items()}, {}
+    for name, own in keys.items():
+        starts = [key.removesuffix(own[0]) for key in weights if own and f".{key}".endswith(f".{own[0]}")]
+        fitting = [start for start in starts if all(start + key in weights for key in own)]
+        whole = [start for start in fitting if sum(key.startswith(start) for key in weights) == len(own)]
+        if f"{name}." in fitting or (not fitting and not any(key in weights for key in own)):
+            fitting = [f"{name}."]
+        elif len(keys) > 1 and name != "model":
+            continue
+        elif len(fitting := whole or fitting) > 1:
+            raise UsageError(
+                f"{origin} has weights for {name!r} under each of {', '.join(map(repr, fitting))}. Give the whole "
+                "LightningModule as the model, or in a Loop's state name the module as its attribute is named"
+            )
+        for start in fitting:
+            found[name] = {key.removeprefix(start): value for key, value in weights.items() if key.startswith(start)}
+    return {name: own for name, own in found.items() if own}
+
+
 def contents_of(init: Any, earlier: str | None) -> str | None:
     """`earlier` stands if they can no longer be read, or if the run that they came from has only trained on."""
     with suppress(Exception):  # a first start loads them, and names the fault then
         if isinstance(init, Mapping):
-            return _checksum(init)
-        path = Path(name_of_init(init)).expanduser()
+            return _checksum(_unwrapped(init)[0])
+        path = path_of(init)
         if (path / checkpoints.MANIFEST).is_file():
             return f"a checkpoint with checksum {_of_checkpoint(path)}"
-        return _of_run(Run(path), earlier) if path.is_dir() else _checksum(checkpoints.load(path))
+        return _of_run(Run(path), earlier) if path.is_dir() else _checksum(_read_file(path)[0])
     return earlier
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from types import FrameType
 from typing import Any
 
+from treadle.catalog.repeats import LIMITS, SAME_NAME, SPELLINGS, repeats
 from treadle.data.base import Source
 from treadle.engine.best import DEFAULT
 from treadle.engine.checkpoint import code
@@ -21,8 +22,9 @@ from treadle.engine.checkpoint.changes import (
     of_state,
     refuse_unless_allowed,
 )
-from treadle.engine.checkpoint.init import name_of_init as name_of_init
+from treadle.engine.checkpoint.init import name_of_init
 from treadle.engine.checkpoint.loop_body import callers_frame
+from treadle.engine.checkpoint.origin import Origin
 from treadle.engine.checkpoint.program import INIT, Program
 from treadle.engine.checkpoint.weights import WEIGHTS
 from treadle.engine.options import Options, listed
@@ -37,6 +39,9 @@ IDENTITY_VERSION = 2
 COMPARED = ("accumulate", "shuffle", "average", "patience", "valid_batches")
 NOT_SHOWN = (
     "run",
+    "restart",
+    "fork",
+    "dry_run",
     "valid",
     "score",
     "hooks",
@@ -80,11 +85,12 @@ class Record:
     def __init__(
         self,
         experiment: Experiment,
-        previous: dict[str, Any],
+        origin: Origin,
         folder: Folder,
         on_rank0: Callable[[Callable[[], Any]], Any],
         say: Callable[[str], None],
     ) -> None:
+        self.origin, previous = origin, origin.previous
         self._experiment, self._previous, self._folder, self._say = experiment, previous, folder, say
         options, loss, self._on_rank0 = experiment.options, experiment.loss, on_rank0
         self.total: int | None = None
@@ -96,6 +102,7 @@ class Record:
             raise UsageError(
                 f"config must be a dict, a dataclass or a namespace, not a {type(options.config).__name__}"
             )
+        self._repeats = on_rank0(lambda: repeats(config, _free_keywords(options), folder.run.path))
         kept = flat(self._config)
         self.hidden = [name for name, value in flat(config).items() if value != kept.get(name)]
         names = {optimizer: name for name, optimizer in experiment.state.optimizers.items()}
@@ -151,7 +158,7 @@ class Record:
         `of_base` names the weights of an adapter's base, which are checked in full when they are restored.
         """
         options = self._experiment.options
-        changes = differences(self._earlier, self.identity())
+        changes = differences(shared["identity"] if self.origin.checkpoint else self._earlier, self.identity())
         same_limit = tuple(shared["limit"]) == (options.epochs or math.inf, options.steps or math.inf)
         self._running = set(shared.get("record", {}).get("running", ()))
         for key in self._excused(changes) | {WEIGHTS + name for name in of_base}:
@@ -170,12 +177,22 @@ class Record:
             limit, before = getattr(options, name), self._previous["settings"][name]
             if limit is not None and limit < done and as_json(limit) != before:
                 changes[name] = (before, limit)
-        refuse_unless_allowed(changes, [*options.allow, *accepted])
+        if self.origin.checkpoint:
+            self._note_fork(changes)
+        else:
+            refuse_unless_allowed(changes, [*options.allow, *accepted], str(options.run))
+            self._losses = self._previous["losses"]
         for key, (was, now) in list(changes.items())[:MOST_NAMED]:
             self._say(f"Continuing with a change: {described(key, was, now)}.")
         for rule in sorted(set(new) - set(old)):
             self._say(f"The best by {rule} counts from step {shared['step'] + 1}.")
-        self._losses = self._previous["losses"]
+
+    def _note_fork(self, changes: dict[str, tuple[Any, Any]]) -> None:
+        if self._experiment.options.init is not None and changes.keys() & {"init", INIT}:
+            raise UsageError("a fork continues from its parent's weights, so it cannot have another init")
+        for key in ("init", INIT):
+            changes.pop(key, None)
+        self.origin.facts["parent"]["changes"] = {key: code.first_lines(as_json(pair)) for key, pair in changes.items()}
 
     def _excused(self, changes: dict[str, tuple[Any, Any]]) -> set[str]:
         """The changes in the program that are none, or that only repeat one which is allowed by another name."""
@@ -187,6 +204,10 @@ class Record:
             excused |= self._on_rank0(lambda: program and set(filter(program.may_drift, running)))
         if "init" in changes and self._of_program.get(INIT, "") == self._earlier.get(INIT):  # it has only moved
             excused.add("init")
+        for name, keyword in self._repeats.items():
+            was = changes.get(f"config.{name}", [None])[0]
+            if keyword not in LIMITS or was in (None, self._previous["settings"][keyword]):  # it did so then, too
+                excused.add(f"config.{name}")
         return excused
 
     def use_loss(self, optimizer_name: str, loss: Any) -> None:
@@ -202,7 +223,9 @@ class Record:
             and known
             and self._on_rank0(lambda: program and code.is_own(loss) and program.contradicts(known, new))
         ):
-            refuse_unless_allowed({f"loss.{name}": (known[-1], code.digest(loss))}, options.allow, stored=True)
+            refuse_unless_allowed(
+                {f"loss.{name}": (known[-1], code.digest(loss))}, options.allow, str(options.run), stored=True
+            )
         if new not in known:
             known.append(new)
             self.write()
@@ -239,6 +262,8 @@ class Record:
             "program": {key: value for key, value in identity.items() if brief.get(key) != value},
             "losses": self._losses,
             "provenance": self._provenance,
+            "repeats": self._repeats,
+            **self.origin.facts,
         }
         self._folder.write(RECORD, record)
 
@@ -251,3 +276,9 @@ class Record:
         """Called at every exit of a run that began, while the folder is still held."""
         if self._program:
             self._program.close()
+
+
+def _free_keywords(options: Options) -> dict[str, Any]:
+    """Those that may change when a run continues, or that have a rule of their own."""
+    given = {name: getattr(options, name) for name in (*SPELLINGS, *SAME_NAME) if name != "run"}
+    return as_json(given | {"fork": getattr(options.fork, "path", options.fork), "device": str(options.device or "")})

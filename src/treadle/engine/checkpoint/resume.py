@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,19 @@ from torch.nn.parameter import is_lazy
 from treadle.data.feed import Feed
 from treadle.engine.backend import device as devices
 from treadle.engine.checkpoint.changes import differences
-from treadle.engine.checkpoint.record import Record, name_of_init
+from treadle.engine.checkpoint.init import initial_weights, name_of_init
+from treadle.engine.checkpoint.record import Record
 from treadle.engine.checkpoint.snapshot import SHARED
 from treadle.engine.context import Context, Progress, Resume, Stateful
 from treadle.engine.ema import EMA
 from treadle.engine.learning_rates import LearningRates
 from treadle.engine.options import Options
 from treadle.engine.state import State
-from treadle.errors import Changed, Diverged, UsageError
+from treadle.errors import Changed, Diverged
 from treadle.runs import base, checkpoints
 from treadle.runs.checkpoints import START, STATE
 from treadle.runs.folder import Folder
 from treadle.runs.plain import decode
-from treadle.runs.run import Run
-from treadle.runs.run import open as open_run
 from treadle.runs.weights import is_sharded, load_weights, named_weights
 
 SAME_MACHINE = ["device", "hardware", "torch", "ranks", "compile", "precision"]
@@ -162,7 +160,10 @@ def find_checkpoint(
 
     This touches none of the user's models.
     """
-    if not folder.previous or (found := context.ranks.on_rank0(folder.newest)) is None:
+    if (
+        not folder.previous
+        or (found := context.ranks.on_rank0(lambda: folder.newest(record.origin.checkpoint))) is None
+    ):
         return None
     saved = Saved(found, context, spread)
     shared = saved.shared
@@ -195,7 +196,8 @@ def total_steps(feed: Feed, progress: Progress) -> int | None:
 def initialize(context: Context, state: State, init: Any) -> None:
     """Begin a new run: from `init` if it is given, and with the weights of rank 0 on every rank."""
     if init is not None:
-        found = context.ranks.on_rank0(lambda: _initial_weights(init, list(state.modules)))
+        keys = {name: list(named_weights(module)) for name, module in state.modules.items()}
+        found = context.ranks.on_rank0(lambda: initial_weights(init, keys))
         for name, weights in found.items():
             load_weights(state.modules[name], weights, name_of_init(init))
         for optimizer in state.optimizers.values():
@@ -203,35 +205,3 @@ def initialize(context: Context, state: State, init: Any) -> None:
     context.ranks.broadcast(
         [*(p for p in state.parameters().values() if not is_lazy(p)), *state.named_buffers().values()]
     )
-
-
-def _initial_weights(init: Any, names: list[str]) -> dict[str, dict[str, Any]]:
-    if isinstance(init, Mapping):
-        weights = dict(init)
-    elif not isinstance(init, Run | str | PathLike):
-        raise UsageError(f"init must be a run, a file or a state dict, not a {type(init).__name__}")
-    elif not isinstance(init, Run) and ((place := Path(init).expanduser()) / checkpoints.MANIFEST).is_file():
-        if common := [name for name in names if name in checkpoints.manifest(place)["modules"]]:
-            return {name: checkpoints.state_dict(place, name, False, {}) for name in common}
-        weights = checkpoints.state_dict(place, None, False, {})
-    elif isinstance(init, Run) or Path(init).expanduser().is_dir():
-        run = init if isinstance(init, Run) else open_run(init)
-        if not run.checkpoints:
-            raise UsageError(f"init needs weights, but {run.path or 'a run with run=False'} has no checkpoint")
-        stored = checkpoints.manifest(checkpoints.place(run.path or Path(), run.checkpoints[-1]))["modules"]
-        if common := [name for name in names if name in stored]:
-            return {name: run.weights(name=name) for name in common}
-        weights = run.weights()
-    else:
-        try:
-            weights = checkpoints.load(Path(init).expanduser())
-        except Exception as error:
-            reason = (
-                "there is no such file" if isinstance(error, FileNotFoundError) else "it is no file of plain weights"
-            )
-            raise UsageError(f"init cannot read {init}: {reason}") from error
-        if not isinstance(weights, dict):
-            raise UsageError(f"init needs a state dict, but {init} holds a {type(weights).__name__}")
-    if len(names) != 1 and "model" not in names:
-        raise UsageError(f'init holds one module\'s weights, but the state has {names}: name that module "model"')
-    return {names[0] if len(names) == 1 else "model": weights}

@@ -73,7 +73,7 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
 
 def earlier_alphabet(settings: Train) -> Alphabet | None:
     """That of the run which is continued, or else of the one whose weights it starts from."""
-    for folder in (settings.run, settings.init):
+    for folder in (settings.continued(), settings.init):
         if folder and (folder / "run.json").is_file():
             return Task.of(treadle.open(folder)).alphabet
     return None
@@ -88,7 +88,7 @@ def models_returns(settings: Train) -> bool:
 
 def choose_alphabet(settings: Train, found: corpus.Corpus) -> Alphabet:
     """Weights from another run keep their meaning only with its alphabet."""
-    if settings.init and settings.alphabet is None and (earlier := earlier_alphabet(settings)):
+    if (settings.init or settings.fork) and settings.alphabet is None and (earlier := earlier_alphabet(settings)):
         return found.checked(earlier)
     return found.alphabet(settings.alphabet)
 

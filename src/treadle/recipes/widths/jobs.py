@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import treadle
-from treadle.recipes.training import SINKS
+from treadle.recipes.training import OF_ONE_CALL, SINKS
 from treadle.recipes.widths.paths import JOBS, SHARED, TRAIN, folder_of
 from treadle.recipes.widths.settings import Search
 from treadle.recipes.widths.space import Widths, text
 
 LEFT_OUT = (
-    *("run", "allow", "quiet", "profile", "device", "ranks", "keep", "page_every", *SINKS),
+    *(*OF_ONE_CALL, "fork", "quiet", "device", "ranks", "keep", "page_every", *SINKS),
     *("plain", "channels_last", "micro_batch_size"),
 )
 """These may change when a search continues, and a job that is written again must be the same."""

@@ -91,8 +91,9 @@ class Searcher:
         settings, folder = self.settings, folder_of(loop.run) / SHARED
         method = "supernet" if settings.method == "supernet" else "sampled"
         own = {"run": folder, "epochs": settings.shared_epochs, "method": method, "patience": None, "compile": False}
-        training.train(settings.training(**own))
-        self.load_shared(folder)
+        training.train(settings.training(**own, dry_run=settings.dry_run))
+        if not settings.dry_run:
+            self.load_shared(folder)
 
     def scorer(self, loop: "treadle.Loop") -> Recalibrated | Replicas:
         if self.settings.method == "supernet":
@@ -175,6 +176,11 @@ class Searcher:
 
 
 def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distribution | None = None) -> "treadle.Run":
+    if settings.fork:
+        raise UsageError(
+            "a search cannot be forked, since it holds other runs. To search anew on its weights, give "
+            "--init RUN/shared; to fork their training, use `treadle widths train --fork RUN/shared`"
+        )
     searcher = Searcher(settings, distribution)
     task, state = searcher.task, searcher.state
     source = settings.init and searcher.load_shared(settings.init)

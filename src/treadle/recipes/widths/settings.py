@@ -196,7 +196,7 @@ class Search(Weights):
 
     def training(self, **changes: Any) -> Train:
         """The settings of a weight training that this search starts."""
-        own = ("run", "epochs", "steps", "init", "workers", "log", "save")
+        own = ("run", "restart", "fork", "dry_run", "epochs", "steps", "init", "workers", "log", "save")
         shared = {each.name: getattr(self, each.name) for each in dataclasses.fields(Weights) if each.name not in own}
         return Train(**shared | changes)
 

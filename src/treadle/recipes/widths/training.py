@@ -86,7 +86,7 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
             tested = treadle.evaluate(model, scored, task.images.test, precision=loop.precision, **task.scoring)
             loop.record({f"test/{name}": value for name, value in tested.items()})
         pages.finish()
-    if loop.outputs:
+    if loop.outputs and not settings.dry_run:
         results.pass_to_search(loop.run)
     return loop.run
 

@@ -9,11 +9,10 @@ from typing import Any, ClassVar, Literal
 from treadle import UsageError
 from treadle.recipes.driving.settings import Driving, Small
 from treadle.recipes.driving.sim.settings import DENSITIES, Collect, Density, Drive, Looks
-from treadle.recipes.training import SINKS, no_flag
+from treadle.recipes.training import OF_ONE_CALL, SINKS, no_flag
 
 Model = Literal["expert", "straight", "teacher", "mimic", "untaught", "baseline"]
 HARMLESS = ("workers", "device", "compile", "channels_last", "plain", "log", "save", "save_at", "keep", "quiet", *SINKS)
-OF_ONE_CALL = ("run", "profile")
 
 
 @dataclass(kw_only=True)
@@ -30,6 +29,10 @@ class Pipeline(Small):
 
     data: str | None = None
     """Episodes to train on. By default --episodes are recorded into RUN/data."""
+    fork: Path | None = None
+    """Not for this command. Fork one of its stages with `treadle driving train`."""
+    dry_run: bool = False
+    """Not for this command."""
     epochs: int | None = None
     """How many epochs each student trains, in place of --steps."""
     seed: int = 0
@@ -69,6 +72,11 @@ class Pipeline(Small):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fork or self.dry_run:
+            raise UsageError(
+                "--fork and --dry-run are for one training, and this command has several stages. "
+                "Give them to `treadle driving train`, as in --fork RUN/stages/mimic"
+            )
         self.at_least(1, "teacher_steps")
         self.models, self.looks, self.densities = _once(self.models), _once(self.looks), _once(self.densities)
         # Whatever a later stage would refuse is refused before the first begins.
@@ -87,7 +95,7 @@ class Pipeline(Small):
         return [name for name in ("teacher", "mimic", "untaught", "baseline") if name in needed]
 
     def saved(self) -> dict[str, Any]:
-        return {name: value for name, value in self.values().items() if name not in OF_ONE_CALL}
+        return {name: value for name, value in self.values().items() if name not in (*OF_ONE_CALL, "fork")}
 
     def compared(self) -> dict[str, Any]:
         """What must stay the same for a run to continue."""
@@ -109,7 +117,7 @@ class Pipeline(Small):
             "baseline": {},
         }
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(Driving) if each.init}
-        values |= {"data": self.data or str(self.collecting(folder).out), "run": stage(folder, name)}
+        values |= {"data": self.data or str(self.collecting(folder).out), "run": stage(folder, name), "restart": False}
         # The folder may have been moved. The engine still compares the samples and the embeddings by their contents.
         values["allow"] = ["config.data", "config.teacher"]
         return Driving(**values | owns[name])

@@ -20,18 +20,24 @@ from treadle.recipes.driving.sim.settings import Density, Looks
 from treadle.recipes.driving.sim.testing import held_out_routes
 
 EPISODES_A_STEP = 18  # a signal waits for the step's end
-KEEPING = "To keep recorded episodes, give the new one --data RUN/data"
+WAYS_ON = "Use --restart, or a new run folder. To keep recorded episodes, give the new one --data RUN/data"
 
 
 def run(settings: Pipeline) -> "treadle.Run":
     settled = dataclasses.replace(settings, data=settings.data or ".").settled()  # RUN/data does not exist yet
     settings = dataclasses.replace(settled, data=settings.data and settled.data)
+    if (
+        settings.restart
+        and settings.run
+        and Path(settings.data or "/").resolve().is_relative_to(settings.run.resolve())
+    ):
+        raise treadle.UsageError(f"--restart would move --data aside with the rest of {settings.run}: use a new --run")
     for name in settings.trained:
         training.new_model(settings.training(name, Path()))  # refuses a network that cannot be built
     try:
         return Stages(settings).run()
     except treadle.Changed as error:  # no change can be allowed, as earlier stages would not follow it
-        raise treadle.UsageError(str(error).partition(", or accept them")[0] + f". {KEEPING}") from None
+        raise treadle.UsageError(str(error).partition("There are three ways on")[0] + WAYS_ON) from None
 
 
 class Stages:
@@ -46,6 +52,7 @@ class Stages:
             state=self._state,
             steps=len(stages),
             run=settings.run,
+            restart=settings.restart,
             seed=settings.seed,
             device=settings.device,
             save=treadle.At(0) | treadle.Every(steps=1),

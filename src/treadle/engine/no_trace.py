@@ -13,15 +13,19 @@ from treadle.data.base import Source
 from treadle.data.generators import generators_of
 from treadle.data.rng import fork_rng, generator_state, set_generator_state
 from treadle.engine.state import State
-from treadle.engine.state_io import everything, put, take
-from treadle.errors import UsageError
+from treadle.engine.state_io import everything, put, refill, take
+from treadle.runs.weights import is_sharded
 
 
 @contextmanager
-def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -> Iterator[None]:
-    """Afterwards the modules and optimizers that are `given`, the state, the data and all generators are as before."""
+def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -> Iterator[list[str]]:
+    """Afterwards the modules and optimizers that are `given`, the state, the data and all generators are as before.
+
+    It yields what cannot be undone, in words.
+    """
+    left = []
     if source.caveat:
-        raise UsageError("the data is a one-shot iterator, which this would use up: give a list of some of its batches")
+        left.append("the data is a one-shot iterator, which this would use up: give a list of some of its batches")
     originals = dict(everything(State(state).values))
     parts = [*given, *originals.values()]
     modules = {inner for part in parts if isinstance(part, nn.Module) for inner in part.modules()}
@@ -29,7 +33,7 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
     held += [parameter for module in modules for parameter in module.parameters(recurse=False)]
     tensors = {id(value): value for value in (*parts, *held) if isinstance(value, Tensor)}
     if any(map(is_lazy, tensors.values())):
-        raise UsageError("the model has lazy parameters, which could not be unmade: run one batch through it first")
+        left.append("the model has lazy parameters, which could not be unmade: run one batch through it first")
     optimizers = {part for part in parts if isinstance(part, Optimizer)}
     shared = tensors | {id(part): part for part in (*modules, *optimizers)}
     with ExitStack() as undo:
@@ -39,7 +43,12 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
                 undo.callback(set_generator_state, generator, generator_state(generator))
         undo.callback(source.load_state_dict, deepcopy(source.state_dict()))
         for tensor in tensors.values():
-            if tensor.is_leaf:
+            if not tensor.is_leaf or is_lazy(tensor):
+                continue
+            if is_sharded(tensor) or not (tensor.is_cpu or tensor.is_meta):  # a device may have no room for a copy
+                undo.callback(_copy_back, tensor, tensor.detach().to("cpu", copy=True), tensor.grad)
+                tensor.grad = None
+            else:
                 undo.callback(_give_back, tensor, tensor.data, tensor.grad)
                 tensor.data, tensor.grad = tensor.data.clone(), None
         for module in modules:
@@ -50,14 +59,23 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
         for optimizer in optimizers:
             undo.callback(_refill, vars(optimizer), dict(vars(optimizer)))
             vars(optimizer).update(deepcopy(vars(optimizer), dict(shared)))
-        undo.callback(put, deepcopy(take(state, originals), dict(shared)), state)
+        for name in state:
+            try:
+                undo.callback(put, deepcopy(take({name: state[name]}, originals), dict(shared)), state)
+            except (TypeError, RuntimeError):
+                left.append(f"state[{name!r}] cannot be copied")
         undo.callback(_refill, state, dict(state))
-        yield
+        yield left
 
 
 def _give_back(tensor: Tensor, data: Tensor, gradient: Tensor | None) -> None:
     tensor.grad = None
     tensor.data = data
+    tensor.grad = gradient
+
+
+def _copy_back(tensor: Tensor, kept: Tensor, gradient: Tensor | None) -> None:
+    refill(tensor, kept.to(tensor.device) if is_sharded(tensor) else kept)
     tensor.grad = gradient
 
 

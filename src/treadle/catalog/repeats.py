@@ -1,0 +1,58 @@
+"""Config values that only repeat one of the run's keywords, as those in `config=vars(args)` do."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+LIMITS = ("epochs", "steps")
+SPELLINGS = {
+    "epochs": "epoch epochs passes limit",
+    "steps": "step steps iter iters iterations updates timesteps limit",
+    "workers": "worker workers jobs j procs cpus",
+    "restart": "restart fresh overwrite",
+    "dry_run": "dry",
+    "fork": "fork parent",
+    "run": "run name id tag out output outputs outdir save log logs logdir work workdir exp experiment checkpoint ckpt",
+}
+"""A value's name must say what it is, since `depth` may go from 2 to 4 just as `epochs` does."""
+SAME_NAME = ("allow", "quiet", "profile", "keep", "device", "compile", "plain")
+"""More keywords that may change when a run continues."""
+FILLERS = set("max num n nb no number of total train training data loader dataloader run from dir folder path".split())  # noqa: SIM905
+
+
+def repeats(config: Mapping[str, Any], keywords: Mapping[str, Any], folder: Path | None) -> dict[str, str]:
+    """The keyword that each such value repeats, by the value's dotted name."""
+    found = {}
+    for name, value in _leaves(config):
+        last = name.rpartition(".")[2]
+        for keyword, given in keywords.items():
+            is_named = last == keyword if keyword in SAME_NAME else _spells(last, keyword)
+            if is_named and (value == given or (not value and not given) or [value] == given):
+                found[name] = keyword
+        if folder and value and isinstance(value, str) and _names_folder(name, value, folder):
+            found[name] = "run"
+    return found
+
+
+def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _spells(name: str, keyword: str) -> bool:
+    words, own = set(re.split(r"[_.-]", name.lower())), set(SPELLINGS.get(keyword, "").split())
+    return bool(words & own) and words <= own | FILLERS
+
+
+def _names_folder(name: str, value: str, folder: Path) -> bool:
+    """The folder's path. Under a name such as `output_dir` or `exp_name`, also its last part or a folder above it."""
+    given, own = Path(os.path.expanduser(value)).parts, folder.parts
+    is_end = bool(given) and own[-len(given) :] == given
+    if len(given) > 1 and is_end:
+        return True
+    last = name.rpartition(".")[2]
+    if not _spells(name if last in ("name", "id", "tag") else last, "run"):  # model.name is a setting
+        return False
+    return is_end or ("\0" not in value and Path(os.path.abspath(os.path.expanduser(value))) in (folder, folder.parent))

@@ -1,0 +1,70 @@
+"""`dry_run=True`: the run's first steps, a validation and a save, in a temporary folder. Then all is undone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from treadle.data.base import Source
+from treadle.data.rng import fork_rng
+from treadle.engine.context import Context
+from treadle.engine.no_trace import undone
+from treadle.engine.options import Options
+from treadle.engine.state import State
+from treadle.metrics.monitor import Monitor
+from treadle.metrics.triggers import On
+from treadle.runs.folder import Folder
+
+STEPS, VALID_BATCHES = 3, 4
+
+
+class _Countdown:
+    """The last step passes for an epoch's end, since much code runs only there."""
+
+    def __init__(self) -> None:
+        self._left = STEPS
+
+    def before_step(self, step: Any) -> None:
+        self._left -= 1
+        if not self._left:
+            step.ends_epoch = True
+            step.stop("a dry run goes no further")
+
+
+def shortened(options: Options, exits: ExitStack) -> Options:
+    """The limit stays, so that schedules are the real run's."""
+    exits.enter_context(fork_rng())
+    return replace(
+        options,
+        run=options.run is not False and os.path.join(exits.enter_context(TemporaryDirectory()), "dry-run"),
+        hooks=[_Countdown(), *options.hooks],
+        sinks=[],
+        valid_batches=min(options.valid_batches or VALID_BATCHES, VALID_BATCHES),
+        compile=options.compile is True,
+        validate=options.validate | On("epoch"),
+    )
+
+
+@contextmanager
+def leaving_no_trace(
+    context: Context, options: Options, folder: Folder, state: State, source: Source, loss: Any
+) -> Iterator[None]:
+    with ExitStack() as exits:
+        for left in exits.enter_context(undone(list(state.originals.values()), state.values, source, loss)):
+            context.say(f"Note: the dry run cannot be undone in full: {left}.")
+        for hook in options.hooks:
+            if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict") and not isinstance(hook, Monitor):
+                with suppress(TypeError):  # what cannot be copied cannot be saved, and the save names it
+                    exits.callback(hook.load_state_dict, deepcopy(hook.state_dict()))
+        exits.callback(_keep_in_memory, folder)
+        yield
+    context.say("The dry run found no fault, and has kept nothing.")
+
+
+def _keep_in_memory(folder: Folder) -> None:
+    """The caller's `Run` outlives the folder."""
+    run = folder.run
+    run._rows, run.path = run.history, None
