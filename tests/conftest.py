@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
 
 

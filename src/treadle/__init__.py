@@ -33,8 +33,9 @@ if TYPE_CHECKING:
     from treadle.metrics.plateau import steps_without_decrease
     from treadle.metrics.triggers import At, Every, On
     from treadle.metrics.values import Carry
+    from treadle.remote.reading import open
     from treadle.runs.files import whole_file
-    from treadle.runs.run import Run, open
+    from treadle.runs.run import Run
     from treadle.segments import Segments
     from treadle.tools.exporting import export
     from treadle.tools.rates import find_rate
@@ -70,7 +71,8 @@ _EXPORTS = {
     "metrics.triggers": "At Every On",
     "metrics.values": "Carry",
     "runs.files": "whole_file",
-    "runs.run": "Run open",
+    "runs.run": "Run",
+    "remote.reading": "open",
     "catalog.table": "table",
     "tools.exporting": "export",
     "tools.rates": "find_rate",

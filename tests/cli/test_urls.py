@@ -1,4 +1,4 @@
-"""A URL is never taken for a local path."""
+"""A URL is never taken for a local path. Runs at URLs are in tests/remote."""
 
 import os
 from pathlib import Path
@@ -10,10 +10,8 @@ import treadle
 from treadle.cli import main
 from treadle.runs.files import local_path
 
-URL = "s3://bucket/first"
+URL = "memory://bucket/first"
 CALLS = {
-    "open": lambda place: treadle.open(place),
-    "report": lambda place: treadle.report(place),
     "table": lambda place: treadle.table(place),
     "submit": lambda place: treadle.submit(place, "a", "classify", {}),
     "follow": lambda place: treadle.follow(place, None, None, []),
@@ -28,7 +26,7 @@ CALLS = {
 @pytest.mark.parametrize("place", [URL, Path(URL), f"simplecache::{URL}"], ids=["text", "path", "chain"])
 @pytest.mark.parametrize("call", CALLS)
 def test_a_function_refuses_a_url(call, place):
-    with pytest.raises(treadle.UsageError, match=r"s3://\.\.\. is a URL"):
+    with pytest.raises(treadle.UsageError, match=r"memory://\.\.\. is a URL"):
         CALLS[call](place)
     assert not os.listdir()
 
@@ -36,17 +34,13 @@ def test_a_function_refuses_a_url(call, place):
 @pytest.mark.parametrize(
     "words",
     [
-        "classify --run URL",
-        "classify --run URL --ranks 2",
+        "widths search --run URL",
+        "driving all --run URL",
         "classify --data URL",
         "classify --init URL",
         "classify --config URL",
-        "resume URL",
-        "status URL",
-        "report . URL",
         "report . --out URL.html",
         "validate URL",
-        "export URL",
         "jobs URL",
         "sweep URL --recipe classify seed=1,2",
         "table . --csv URL",
@@ -55,7 +49,7 @@ def test_a_function_refuses_a_url(call, place):
 )
 def test_a_command_refuses_a_url(words, capsys):
     assert main(words.replace("URL", URL).split()) == 2
-    assert "s3://... is a URL" in capsys.readouterr().err
+    assert "memory://... is a URL" in capsys.readouterr().err
     assert not os.listdir()
 
 

@@ -182,8 +182,8 @@ def test_validation_may_give_text_alone():
 
 
 def test_a_url_does_not_become_a_folder():
-    with pytest.raises(treadle.UsageError, match="URL"):
-        train("s3://bucket/run")
+    with pytest.raises(treadle.UsageError, match="Protocol not known: unheard"):
+        train("unheard://bucket/run")
     assert not os.listdir()
 
 

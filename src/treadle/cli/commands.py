@@ -9,6 +9,7 @@ import signal
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,9 @@ from treadle.display.words import printable
 from treadle.errors import Changed, Diverged, UsageError
 from treadle.recipes.settings import build, checked, options, suggest
 from treadle.recipes.training import Training, forked_settings, saved
-from treadle.runs.files import local_path
+from treadle.remote.reading import glance
+from treadle.remote.store import Outage, RemoteError
+from treadle.runs.files import is_url, local_path
 
 if TYPE_CHECKING:
     from treadle import Run
@@ -40,6 +43,8 @@ COMMANDS = {
 RESUME = "Continue a run. It takes the flags of the command that made the run"
 PRINTING = ("status", "table", "predict", "sequence sample", "cells show", "widths show", "driving drive")
 """What these print is their result, so their exit status says if it was lost."""
+LOCAL_RUNS = ("validate", "widths search", "driving all")
+"""Other processes write in the folders of their runs, which therefore cannot be URLs."""
 BROKEN_PIPE = 141  # 128 + SIGPIPE, which Windows lacks
 PATH_ERRORS = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 PATH_ERROR_CODES = (errno.ENAMETOOLONG, errno.ELOOP, errno.EROFS)
@@ -67,7 +72,7 @@ def _exit_status(arguments: list[str]) -> int:
         return ending.code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except Diverged as error:
+    except (Diverged, RemoteError) as error:
         return _fail(str(error), 1)
     except Changed as error:
         return _fail(_with_flags(str(error)), 2)
@@ -93,7 +98,7 @@ def recipe_settings(name: str, settings: Mapping[str, Any]) -> Training:
             raise UsageError(f"{name} has no preset {preset!r}{suggest(str(preset), cls.PRESETS)}")
         layers.append(checked(cls, cls.PRESETS[preset], "preset"))
     layers.append(checked(cls, values, name))
-    return _with_local_paths(build(cls, forked_settings(cls, *layers), *layers))
+    return _with_local_paths(name, build(cls, forked_settings(cls, *layers), *layers))
 
 
 def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
@@ -107,9 +112,10 @@ def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
         return _execute(name, _load(name)[0], chosen) or treadle.open(typing.cast(Path, chosen.run))
 
 
-def _with_local_paths(settings: Any) -> Any:
-    """Refuses a URL in any setting that names a file or folder."""
-    for name in options(settings.__class__):
+def _with_local_paths(command: str, settings: Any) -> Any:
+    """Refuses a URL in any setting that names a file or folder, but for a run."""
+    runs = {"status": "folder", "report": "runs"}.get(command, None if command in LOCAL_RUNS else "run")
+    for name in options(settings.__class__).keys() - {runs}:
         value = attrgetter(name)(settings)
         for each in value if isinstance(value, list) else [value]:
             if isinstance(each, Path) or (each and name in getattr(settings, "PATHS", ())):
@@ -142,7 +148,7 @@ def _dispatch(arguments: list[str]) -> None:
     if name := _command_in(arguments):
         function, cls = _load(name)
         layers = read_flags(name, COMMANDS[name][1], cls, arguments[len(name.split()) :])
-        _execute(name, function, _with_local_paths(build(cls, forked_settings(cls, *layers), *layers)))
+        _execute(name, function, _with_local_paths(name, build(cls, forked_settings(cls, *layers), *layers)))
     elif arguments[:1] == ["resume"]:
         _resume(arguments[1:])
     elif arguments == ["--version"]:
@@ -181,14 +187,18 @@ def _execute(name: str, function: Callable[[Any], Any], settings: Any) -> Any:
     if isinstance(settings, Training):
         _refuse_other_command(name, settings.continued())
         if settings.ranks > 1 and "LOCAL_RANK" not in os.environ:
-            return launch(settings.ranks, [*name.split(), *as_flags(settings.values())])
+            values = settings.values() | ({"run": str(settings.run)} if is_url(settings.run) else {})
+            return launch(settings.ranks, [*name.split(), *as_flags(values)])
     return function(settings)
 
 
 def _refuse_other_command(name: str, folder: Path | None) -> None:
-    if folder and (folder / "run.json").is_file() and (maker := treadle.open(folder).notes.get("recipe")) != name:
-        made_by = f"treadle {maker}" if maker else "a script"
-        raise UsageError(f"{folder} is a run of {made_by}, not of treadle {name}: give --run another folder")
+    run = None
+    with suppress(UsageError, Outage):  # there is no run yet, or training will say what is wrong with it
+        run = glance(folder) if folder else None
+    if run and (maker := run.notes.get("recipe")) != name:
+        made_by, place = f"treadle {maker}" if maker else "a script", run.url or folder
+        raise UsageError(f"{place} is a run of {made_by}, not of treadle {name}: give --run another folder")
 
 
 def _resume(arguments: list[str]) -> None:
@@ -197,11 +207,12 @@ def _resume(arguments: list[str]) -> None:
         return
     if not arguments or arguments[0].startswith("-"):
         raise UsageError("name the run first: treadle resume RUN [flags]")
-    run = treadle.open(arguments[0])
+    run = glance(arguments[0])
     name, values = saved(run)
     function, cls = _recipe(name)
     layers = read_flags("resume RUN", RESUME, cls, arguments[1:])
     if "run" in layers[-1]:
         raise UsageError("resume continues a run in its own folder. To start a new one like it, use --config RUN")
     before = checked(cls, values, f"{run.path}/run.json")
-    _execute(name, function, _with_local_paths(build(cls, before, *layers, {"run": run.path})))
+    place = {"run": Path(arguments[0]) if run.url else run.path}
+    _execute(name, function, _with_local_paths(name, build(cls, before, *layers, place)))

@@ -33,7 +33,7 @@ def export(settings: Export) -> None:
     from treadle.tools.exporting import WEIGHTS, export_weights, format_of
 
     run = treadle.open(settings.run)
-    out = settings.out or Path(settings.run.resolve().name + WEIGHTS)
+    out = settings.out or Path((run.path or settings.run).resolve().name + WEIGHTS)
     suffix = format_of(out)
     if out.exists() and not settings.force:
         raise UsageError(f"{out} exists; give another --out, or --force to replace it")
@@ -42,7 +42,7 @@ def export(settings: Export) -> None:
     elif "recipe" not in run.notes:
         raise UsageError(
             f"a {suffix} file needs the model's code, which {run.path} does not hold. In your script, call\n"
-            f"  treadle.export(treadle.open({str(settings.run)!r}).load(model, {settings.checkpoint!r}), "
+            f"  treadle.export(treadle.open({run.url or str(settings.run)!r}).load(model, {settings.checkpoint!r}), "
             f"example, {str(out)!r})"
         )
     elif settings.module:

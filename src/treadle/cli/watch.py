@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from treadle.errors import UsageError
 from treadle.jobs.rules import Rules
 from treadle.jobs.validator import Validator
 from treadle.recipes.training import package_of
+from treadle.remote.reading import runs_at
+from treadle.runs.files import is_url
+from treadle.runs.redaction import redacted
 
 REFRESH = 2  # seconds
 CLEAR = "\x1b[H\x1b[2J"
@@ -24,7 +28,7 @@ CLEAR = "\x1b[H\x1b[2J"
 @dataclass(kw_only=True)
 class Listing:
     folder: Path = field(default=Path("runs"), metadata={"positional": True})
-    """A run, or a folder with runs below it."""
+    """A run, or a folder or URL with runs below it."""
     watch: bool = False
     """Show the list again every two seconds, until Ctrl-C."""
     json: bool = False
@@ -34,7 +38,7 @@ class Listing:
 @dataclass(kw_only=True)
 class Reporting:
     runs: list[Path] = field(metadata={"positional": True})
-    """Runs, or folders of runs."""
+    """Runs, or folders of runs. Each may be a URL."""
     out: Path | None = None
     """The file to write. By default RUN/report.html, or comparison.html for several runs."""
 
@@ -61,7 +65,7 @@ def status(settings: Listing) -> None:
         elif entries:
             text = as_table(entries, color=terminal and not os.environ.get("NO_COLOR"))
         else:
-            text = printable(f"There are no runs under {settings.folder}.")
+            text = printable(redacted(f"There are no runs under {settings.folder}."))
         print(CLEAR * (terminal and settings.watch) + text, file=out, flush=True)
         if not settings.watch or out.error:
             return
@@ -69,11 +73,12 @@ def status(settings: Listing) -> None:
 
 
 def report(settings: Reporting) -> None:
-    runs: dict[Path, Path] = {}
+    runs: dict[Path | str, Path | str] = {}
     for folder in settings.runs:
-        if not (found := find_runs(folder)):
-            raise UsageError(f"{folder} is not a run, and has none below it")
-        runs |= {path.resolve(): path for path in found}
+        found: Sequence[Path | str] = list(runs_at(folder).values()) if is_url(folder) else find_runs(folder)
+        if not found:
+            raise UsageError(redacted(f"{folder} is not a run, and has none below it"))
+        runs |= {path if isinstance(path, str) else path.resolve(): path for path in found}
     print(printable(str(treadle.report(*runs.values(), out=settings.out))))
 
 

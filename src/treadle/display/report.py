@@ -14,8 +14,8 @@ from treadle.display.pages import render, write_page
 from treadle.display.panels import Panel
 from treadle.display.words import duration, shown
 from treadle.errors import UsageError
+from treadle.remote.reading import open as open_run
 from treadle.runs.run import Run
-from treadle.runs.run import open as open_run
 
 MOST_RUNS = 100
 TILES = 12

@@ -8,8 +8,10 @@ from rich.cells import cell_len
 from treadle.catalog.find import find_runs
 from treadle.display.words import duration, printable, shown
 from treadle.errors import UsageError
+from treadle.remote.reading import glance, runs_at
+from treadle.remote.store import Store
+from treadle.runs.files import is_url
 from treadle.runs.holds import validator_folders
-from treadle.runs.run import open as open_run
 
 Entry = dict[str, Any]
 
@@ -21,16 +23,20 @@ VALIDATOR_FIELDS = ("status", "scored", "step", "metrics", "best", "request", "e
 
 def survey(folder: Path) -> list[Entry]:
     """JSON values for each run. One that cannot be read is listed as "unreadable", with the reason."""
+    if is_url(folder):
+        return [_entry(url, name) | {"path": Store(url).url} for name, url in runs_at(folder).items()]
     return [
         _entry(path, str(path.relative_to(folder)) if path != folder else folder.resolve().name)
         for path in find_runs(folder)
     ]
 
 
-def _entry(path: Path, name: str) -> Entry:
+def _entry(path: Path | str, name: str) -> Entry:
     entry: Entry = {"run": name, "path": str(path)} | dict.fromkeys(FIELDS)
+    folder = None if is_url(path) else Path(path)
     try:
-        info = open_run(path).info
+        run = glance(path)
+        info, folder = run.info, run.path
         found = entry | {field: info.get(field) for field in FIELDS}
         _run_row(found)  # fails now, for this run alone, if a field is of the wrong kind
         entry = found if found["status"] == "training" else found | {"seconds_left": None}
@@ -38,7 +44,7 @@ def _entry(path: Path, name: str) -> Entry:
         entry |= {"status": "unreadable", "error": str(error)}
     except (TypeError, KeyError, AttributeError):
         entry |= {"status": "unreadable", "error": "its status.json was not written by Treadle"}
-    summaries = {name: validator.summary() for name, validator in validator_folders(path).items()}
+    summaries = {name: validator.summary() for name, validator in validator_folders(folder).items()}
     entry["validators"] = {name: {f: own.get(f) for f in VALIDATOR_FIELDS} for name, own in summaries.items()}
     return entry
 

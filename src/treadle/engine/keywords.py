@@ -44,7 +44,7 @@ class Keywords(ScoringKeywords, total=False):
     steps: float | None
     """The limit in steps."""
     run: str | os.PathLike[str] | Literal[False] | None
-    """The run's folder, by default a new one under runs/. The same call continues it. False writes nothing."""
+    """The run's folder or URL, by default a new one under runs/. The same call continues it. False writes nothing."""
     restart: bool
     """Start again in that folder. The run that it holds is kept, under earlier/."""
     fork: str | os.PathLike[str] | Run | None

@@ -43,11 +43,12 @@ def open_run(parts: Parts, options: Options, exits: ExitStack) -> None:
         _fork(parts, origin.checkpoint, saved.shared)
     elif not finish.untouched:
         finish.rewind(resumed=bool(saved and not saved.is_start))
+    name = folder.run.url or folder.run.path
     if progress.finished:
         parts.ema.apply()
-        context.say(f"{folder.run.path} has finished already, at step {progress.step}: its final weights are loaded.")
-    elif (path := folder.run.path) and not options.dry_run:
-        context.say(f"Continuing {path} from step {progress.step}." if saved else f"Starting {path}.")
+        context.say(f"{name} has finished already, at step {progress.step}: its final weights are loaded.")
+    elif name and not options.dry_run:
+        context.say(f"Continuing {name} from step {progress.step}." if saved else f"Starting {name}.")
     for note in _notes(parts.feed.source, options, parts.record.hidden, [] if progress.finished else parts.switched):
         context.say(f"Note: {note}.")
     for sink in parts.logger.sinks:

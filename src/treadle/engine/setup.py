@@ -46,6 +46,8 @@ from treadle.engine.update.micro_batches import Split
 from treadle.engine.updates import Updates
 from treadle.engine.validation import Validation
 from treadle.errors import UsageError
+from treadle.remote.folder import RemoteFolder
+from treadle.runs.files import is_url
 from treadle.runs.folder import Folder
 
 LONGEST_WAIT = 2.0  # seconds for which a validation goes on after a stop signal
@@ -193,7 +195,7 @@ def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, F
     ranks, where = Ranks(device), options.run
     ranks.forget_failure()
     console = exits.enter_context(closing(Console(options.quiet or ranks.rank > 0)))
-    folder = exits.enter_context(closing(Folder()))
+    folder = exits.enter_context(closing(RemoteFolder(where) if where and is_url(where) else Folder()))
     if where is not False:
         folder.run.path, folder.previous, folder.last_status = ranks.on_rank0(lambda: folder.claim(where))
     origin = ranks.on_rank0(lambda: find_origin(folder, options))

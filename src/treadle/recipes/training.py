@@ -43,7 +43,7 @@ class Training(Bounded):
     data: str | None = None
     """What to train on."""
     run: Path | None = None
-    """The run folder. The same command on the same folder continues it. By default a new one under runs/."""
+    """The run's folder or URL. The same command on the same one continues it. By default a new one under runs/."""
     restart: bool = False
     """Start again in that folder. The run that it holds is kept, under earlier/."""
     fork: Path | None = None

@@ -23,6 +23,10 @@ URL = re.compile(r"(\w+::)*(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):/")
 """Also matches s3:/bucket, which is what Path makes of a URL, and fsspec's chains. A drive letter is no scheme."""
 
 
+def is_url(where: object) -> bool:
+    return isinstance(where, str | os.PathLike) and bool(URL.match(Path(where).as_posix() + "/"))
+
+
 def local_path(where: str | os.PathLike[str]) -> Path:
     """A path that the user gave, with ~ expanded. A URL is refused, since Path would take it for a relative path."""
     if url := URL.match(Path(where).as_posix() + "/"):

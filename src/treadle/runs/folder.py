@@ -4,8 +4,8 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -119,6 +119,11 @@ class Folder:
         """Call this before writing anything by the folder's path."""
         if self.is_lost:
             raise OSError(f"{self.path} was deleted, moved or replaced while this process trained, so it stops writing")
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around each change to the checkpoints, for a folder that is being copied elsewhere."""
+        yield
 
     def remember(self, name: str, document: dict[str, Any]) -> None:
         """What this process's `Run` shows for a file, which may be newer than that."""

@@ -25,7 +25,10 @@ _NAMED_VALUE = re.compile(
     re.IGNORECASE,
 )
 _FLAG = re.compile(r"""(?<![\w-])(?P<name>--[\w-]+)(?: +|["'], *)["']?(?P<value>[^\s"'-][^\s"']*)""")
-_SIGN_IN = re.compile(r"""(?<=://)(?:(?<=http://)|(?<=https://)|(?=[^\s/@]*:))[^\s/?"']+(?=@)""")
+_SIGN_IN = re.compile(
+    r"""(?:(?<=s3://)|(?<=s3:/)|(?<=s3a://)|(?<=s3a:/))[^\s/@:]+:[^\s@"']+(?=@)"""  # such a secret may hold a slash
+    r"""|(?<=://)(?:(?<=http://)|(?<=https://)|(?=[^\s/@]*:))[^\s/?"']+(?=@)|(?<=\w:/)[^\s/@:]+:[^\s/?"']+(?=@)"""
+)
 _ISSUED = re.compile(r"\b(?:(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|github_pat_\w{40,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16})")
 
 

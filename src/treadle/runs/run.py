@@ -25,6 +25,8 @@ class Run:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
+        self.url: str | None = None
+        """Where the run is kept, without credentials, if `path` is a copy of it."""
         self._documents: dict[str, dict[str, Any]] = {}  # the writer's own copies, which are newer than the files
         self._rows: list[Row] = []
 
@@ -32,7 +34,7 @@ class Run:
     def info(self) -> dict[str, Any]:
         """status.json, corrected if the writer has died."""
         info = self._document(STATUS) or {"status": "loading"}
-        if info.get("status") in ACTIVE and self.path and not self._documents and not is_held(self.path / LOCK):
+        if info.get("status") in ACTIVE and self.path and not self._documents and not self._has_writer():
             info = self._document(STATUS) or info  # it may have ended cleanly since the first read
             if info.get("status") in ACTIVE:
                 info |= {"status": "failed", "error": "its process died", "speed": None, "seconds_left": None}
@@ -144,6 +146,9 @@ class Run:
             return self._read(best[rule]["step"], read)
         raise UsageError(f"{self.path} has no checkpoint yet")
 
+    def _has_writer(self) -> bool:
+        return self.path is not None and is_held(self.path / LOCK)
+
     def _document(self, name: str) -> dict[str, Any]:
         if self._documents or self.path is None:
             return self._documents.get(name, {})
@@ -161,7 +166,7 @@ class Run:
         return self._document(RECORD).get(name) or {}
 
     def __repr__(self) -> str:
-        return f"<Run {self.path or 'in memory'}: {self.status} at step {self.step}>"
+        return f"<Run {self.url or self.path or 'in memory'}: {self.status} at step {self.step}>"
 
     def _repr_html_(self) -> str:
         # By name, because the display stands above this package.

@@ -60,7 +60,7 @@ class Saver:
             target = run / checkpoints.FOLDER / START if start else checkpoints.place(run, step)
             facts = {"format": FORMAT, "step": step, "modules": modules, "best": self._best.found}
             arguments = run, target, files, linked, facts | ({"partial": True} if partial else {})
-            self._thread = threading.Thread(target=self._write, args=arguments, name="treadle-save")
+            self._thread = threading.Thread(target=folder.saving()(self._write), args=arguments, name="treadle-save")
             self._thread.start()
 
     def continue_from(self, checkpoint: Path, is_start: bool, owes: bool) -> None:

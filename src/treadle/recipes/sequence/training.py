@@ -74,8 +74,12 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
 def earlier_alphabet(settings: Train) -> Alphabet | None:
     """That of the run which is continued, or else of the one whose weights it starts from."""
     for folder in (settings.continued(), settings.init):
-        if folder and (folder / "run.json").is_file():
-            return Task.of(treadle.open(folder)).alphabet
+        try:
+            run = folder and treadle.open(folder)
+        except treadle.UsageError:  # there is none yet, or training will say what is wrong with it
+            continue
+        if run:
+            return Task.of(run).alphabet
     return None
 
 
