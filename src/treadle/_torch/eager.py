@@ -179,6 +179,16 @@ def broadcast_coalesced(tensors: list[Tensor]) -> None:
         dist.broadcast(tensor, 0)
 
 
+def is_in_fsdp(module: nn.Module) -> bool:
+    """Whether `fully_shard` has taken it, by itself or as a part of another."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_tensor_parallel(module: nn.Module) -> bool:
+    """Whether `parallelize_module` or `distribute_module` has taken it."""
+    return getattr(module, "_distribute_module_applied", False)
+
+
 def default_store() -> Any:
     get = getattr(torch.distributed.distributed_c10d, "_get_default_store", None)
     return get() if get else None

@@ -1,6 +1,7 @@
 """The weights that are validated, saved and left in the model: an EMA's, or those of an optimizer in eval mode."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +13,8 @@ from treadle._torch import eager
 from treadle.engine.context import Resume
 from treadle.engine.modes import with_modes
 from treadle.engine.state import State
-from treadle.runs.weights import is_sharded, named_weights, sharded_like
+from treadle.runs.subclasses import is_wrapper
+from treadle.runs.weights import is_sharded, local, named_weights, sharded_like
 
 STATISTICS = ("running_mean", "running_var")  # a norm layer's must fit the weights, so they are averaged with them
 
@@ -26,6 +28,8 @@ class EMA:
         """Each one's average. It begins as a copy after its first step."""
         self._statistics: dict[tuple[nn.Module, str], Tensor] = {}  # by name, since a buffer may be replaced
         self._sizes: list[int] | None = None
+        self.spare_memory: Callable[[], list[Tensor]] = list
+        """Gives tensors on the host that may be overwritten."""
 
     def averages(self) -> dict[Tensor, Tensor]:
         return self._parameters | {getattr(*place): average for place, average in self._statistics.items()}
@@ -105,8 +109,10 @@ class EMA:
                     optimizer.train()
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self.optimizers_in_eval(), _restored(list(averages := self.averages())):
+    def applied(self, borrows: bool = True) -> Iterator[None]:
+        """If it `borrows`, the training weights wait in spare memory."""
+        averages = self.averages()
+        with self.optimizers_in_eval(), _restored(list(averages), self.spare_memory() if averages and borrows else ()):
             _copy_into(averages)
             yield
 
@@ -122,9 +128,17 @@ def _is_frozen(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def _restored(tensors: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+def _restored(tensors: list[Tensor], spare: Iterable[Tensor] = ()) -> Iterator[dict[Tensor, Tensor]]:
     """The copies wait on the host, since a device's memory is scarcer."""
-    copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in tensors}
+    free, copies = defaultdict(list), {}
+    for buffer in spare:
+        free[buffer.shape, buffer.dtype].append(buffer)
+    for tensor in tensors:
+        own = local(tensor)
+        if not is_wrapper(own) and (fitting := free[own.shape, own.dtype]):
+            copies[tensor] = fitting.pop().copy_(own.detach())
+        else:
+            copies[tensor] = tensor.detach().to("cpu", copy=True)
     try:
         yield copies
     finally:
@@ -134,4 +148,4 @@ def _restored(tensors: list[Tensor]) -> Iterator[dict[Tensor, Tensor]]:
 @torch.no_grad()
 def _copy_into(values: dict[Tensor, Tensor]) -> None:
     for tensor, value in values.items():
-        tensor.copy_(value)
+        (tensor if is_sharded(value) else local(tensor)).copy_(value)

@@ -25,6 +25,7 @@ from treadle.engine.backend.memory import retried_without_pools
 from treadle.engine.backend.settings import warm_heap
 from treadle.engine.channels_last import channels_last
 from treadle.engine.counts import Watcher, paused_in_encoders
+from treadle.engine.fsdp import refuse_unless_fsdp
 from treadle.engine.keywords import ScoringKeywords
 from treadle.engine.modes import modes_kept
 from treadle.engine.options import Options
@@ -75,6 +76,8 @@ class Scorer:
         self._modules, self._precision, self._compile = list(modules), precision, compile
         self._reading, self._between = replace(reading, shuffle=False, training=False), between
         self._sharded = any(is_sharded(parameter) for module in self._modules for parameter in module.parameters())
+        if self._sharded:
+            refuse_unless_fsdp({type(module).__name__: module for module in self._modules})
         self._split = split
         self.shown: dict[str, str | Image] = {}
         """The first image or text that each name was given."""

@@ -111,7 +111,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     record = _record(
         context, options, folder, origin, progress, state, loss, feed.source, valid, learning_rates, best, plan
     )
-    saved = find_checkpoint(context, folder, record, progress, feed, learning_rates, state.is_spread(device))
+    saved = find_checkpoint(context, folder, record, progress, feed, learning_rates, state)
     record.identity()  # before weights or hooks are put in the modules
 
     seeds, hooks = StepSeeds(context.seed, ranks.rank), Hooks(options.hooks, options.log, context)
@@ -152,6 +152,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     saver = Saver(
         context, progress, folder, snapshot, best, record.keep, updates.sync, partial(status.paused, "saving")
     )
+    ema.spare_memory = saver.spare_memory
     if saved:
         saved.restore(context, state, ema, stateful, plan, record.identity(), progress.total, options.init)
         saver.continue_from(saved.place, saved.is_start, bool(saved.shared.get("owed")))

@@ -16,6 +16,7 @@ from treadle.data.rng import rng_restorer
 from treadle.engine.attributes import OF_EVERY_MODULE
 from treadle.engine.backend.device import is_spread
 from treadle.engine.context import Resume
+from treadle.engine.fsdp import refuse_unless_fsdp
 from treadle.engine.modes import holds_trained, is_pretrained, left_in_eval, modes_kept, with_modes
 from treadle.engine.state_io import everything, load_optimizer, put, refill, take, to_device_of
 from treadle.engine.undo import put_back, restorer
@@ -50,6 +51,8 @@ class State:
                 kind = type(module).__name__
                 raise UsageError(f"{name!r} is a {kind}: give the plain module, and start with torchrun")
         self.is_sharded = any(map(is_sharded, self.parameters().values()))
+        if self.is_sharded:
+            refuse_unless_fsdp(self.modules, self.parameters())
 
     def of_type(self, kind: type) -> dict[str, Any]:
         found = dict(everything(self.values)) | self._given

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -24,7 +25,8 @@ RAW_EXTRA = ".raw.extra.pt"
 TRAINED = ".trained.safetensors"
 """WEIGHTS beside FROZEN in a Transformers model, whose `from_pretrained` would take model.safetensors for the whole."""
 ADAPTER, BASE, ALIASES = "adapter_model.safetensors", ".base.json", ".aliases.json"
-REPLACED, REMOVED = ".replaced-", ".removed"
+SHARD = re.compile(r".*\.shard-([0-9]+)\.(safetensors|pt)")
+DRAFT, REPLACED, REMOVED = ".draft", ".replaced-", ".removed"
 
 
 class Damaged(UsageError):
@@ -44,43 +46,69 @@ def file_name(module: str, suffix: str) -> str:
     return quote(module, safe="").replace(".", "%2E") + suffix
 
 
+def shard_name(stem: str, rank: int, suffix: str) -> str:
+    return f"{stem}.shard-{rank:05d}{suffix}"
+
+
 def write(
     target: Path,
     files: Mapping[str, Any],
     linked: Mapping[str, Path],
     facts: dict[str, Any],
     check: Callable[[], None] = lambda: None,
+    on_each: Callable[[Callable[[], Any]], list[Any]] | None = None,
+    rank: int = 0,
 ) -> None:
     """`linked` names the files that are unchanged, each with the checkpoint that has it.
 
-    `check` raises if the folder is no longer this process's to write.
+    `check` raises if the folder is no longer this process's to write. If several ranks bring files, they all call
+    this, and `on_each` does some work and returns each rank's result.
     """
-    draft = target.with_name(".draft")
+    # Another host may take a name that was used before for the folder which had it then, and is now a checkpoint.
+    name = f"{DRAFT}-{os.urandom(6).hex()}" if on_each else DRAFT
+    on_each = on_each or (lambda work: [work()])
+    draft = on_each(lambda: None if rank else _begin(target.with_name(name), check))[0]
+    try:
+        listed = {name: each for own in on_each(lambda: _fill(draft, files, linked)) for name, each in own.items()}
+        on_each(lambda: None if rank else _commit(draft, target, facts | {"files": listed}, check))
+    finally:
+        if not rank:
+            check()
+            tidy(target.parent)
+
+
+def _begin(draft: Path, check: Callable[[], None]) -> Path:
     check()
     if draft.exists():
         remove(draft)
     draft.mkdir(parents=True, exist_ok=True)
-    try:
-        listed = {name: _store(draft / name, content) for name, content in files.items()}
-        for name, source in linked.items():
-            listed[name] = manifest(source)["files"][name]
-            try:
-                os.link(source / name, draft / name)
-            except OSError:  # some file systems have no hard links
-                sync(shutil.copyfile(source / name, draft / name))
-        facts = facts | {"files": listed}
-        (draft / MANIFEST).write_text(json.dumps(facts | {"sha256": _seal(facts)}, indent=1))
-        sync(draft / MANIFEST)
-        sync(draft)
-        check()
-        if target.exists():
-            remove(target.with_name(REPLACED + target.name))
-            move_folder(target, target.with_name(REPLACED + target.name), MANIFEST)
-        move_folder(draft, target, MANIFEST)
-        sync(target.parent)
-    finally:
-        check()
-        tidy(target.parent)
+    return draft
+
+
+def _fill(draft: Path, files: Mapping[str, Any], linked: Mapping[str, Path]) -> dict[str, Any]:
+    listed = {name: _store(draft / name, content) for name, content in files.items()}
+    for name, source in linked.items():
+        listed[name] = manifest(source)["files"][name]
+        try:
+            os.link(source / name, draft / name)
+        except OSError:  # some file systems have no hard links
+            sync(shutil.copyfile(source / name, draft / name))
+    return listed
+
+
+def _commit(draft: Path, target: Path, facts: dict[str, Any], check: Callable[[], None]) -> None:
+    (draft / MANIFEST).write_text(json.dumps(facts | {"sha256": _seal(facts)}, indent=1))
+    sync(draft / MANIFEST)
+    sync(draft)
+    check()
+    if target.exists():
+        remove(target.with_name(REPLACED + target.name))
+        move_folder(target, target.with_name(REPLACED + target.name), MANIFEST)
+    move_folder(draft, target, MANIFEST)
+    sync(target.parent)
+    if has_shards(target) and not is_complete(target):  # a mount may not list what other hosts have written
+        remove(target)
+        raise OSError("the files of other ranks did not appear on this host")
 
 
 def tidy(folder: Path) -> None:
@@ -92,7 +120,7 @@ def tidy(folder: Path) -> None:
                 remove(original)
             move_folder(replaced, original, MANIFEST)
         remove(replaced)
-    for leftover in [folder / ".draft", *folder.glob(REMOVED + "*")]:
+    for leftover in [*folder.glob(DRAFT + "*"), *folder.glob(REMOVED + "*")]:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
@@ -124,19 +152,50 @@ def manifest(checkpoint: Path) -> dict[str, Any]:
     return facts
 
 
+def has_shards(checkpoint: Path) -> bool:
+    return any(map(SHARD.fullmatch, manifest(checkpoint)["files"]))
+
+
 def read(checkpoint: Path, names: Iterable[str] | None = None, only_check: bool = False) -> dict[str, Any]:
     """The contents of those of the named files that the checkpoint has, each checked against the manifest."""
     listed = manifest(checkpoint)["files"]
     contents = {}
     for name in listed if names is None else [name for name in names if name in listed]:
+        verify(checkpoint, name, listed[name])
         try:
-            if Path(name).name != name or _measure(checkpoint / name) != listed[name]:
-                raise Damaged(f"{checkpoint} is damaged: {name} does not match its checksum")
-            if not only_check:
-                contents[name] = (read_json if name.endswith(".json") else load)(checkpoint / name)
-        except FileNotFoundError:
+            if not (only_check or SHARD.fullmatch(name)):
+                contents[name] = load(checkpoint / name)
+        except FileNotFoundError:  # the trainer has just removed it
             raise Damaged(f"{checkpoint} is damaged: {name} is missing") from None
     return contents
+
+
+def verify(checkpoint: Path, name: str, listed: dict[str, Any]) -> None:
+    try:
+        if Path(name).name != name or _measure(checkpoint / name) != listed:
+            raise Damaged(f"{checkpoint} is damaged: {name} does not match its checksum")
+    except FileNotFoundError:
+        raise Damaged(f"{checkpoint} is damaged: {name} is missing") from None
+
+
+def with_shards(checkpoint: Path, encoded: Any, held: Mapping[str, Any] | None, checked: bool = False) -> Any:
+    """A file's contents with its sharded tensors: each whole, or this rank's part if its like in `held` is sharded."""
+    from treadle.runs.shards import Reader
+
+    listed = manifest(checkpoint)["files"]
+
+    @cache
+    def file_of(stem: str, rank: int, suffix: str) -> Path | None:
+        if (name := shard_name(stem, rank, suffix)) not in listed:
+            return None
+        if not checked:
+            verify(checkpoint, name, listed[name])
+        return checkpoint / name
+
+    try:
+        return Reader(file_of, held).filled(encoded) if any(map(SHARD.fullmatch, listed)) else encoded
+    except FileNotFoundError:
+        raise Damaged(f"{checkpoint} was removed while it was read") from None
 
 
 def weights(contents: Mapping[str, Any], module: str, raw: bool) -> dict[str, Any]:
@@ -165,6 +224,8 @@ def state_dict(checkpoint: Path, module: str | None, raw: bool, held: Mapping[st
         others = f"name one of {', '.join(modules)}" if modules else "its state holds none"
         raise UsageError(f"the run has no module {name!r}; {others}")
     contents = read(checkpoint, [ADAPTER, *(file_name(name, each) for each in [*suffixes(raw), BASE, ALIASES])])
+    for file in contents.keys() & {file_name(name, EXTRA), file_name(name, RAW_EXTRA)}:
+        contents[file] = with_shards(checkpoint, contents[file], held)
     base = contents.get(file_name(name, BASE))
     return (base_weights(base, held, differing(base, held)) if base else {}) | weights(contents, name, raw)
 
@@ -181,13 +242,15 @@ def suffixes(raw: bool) -> list[str]:
     return [FROZEN, WEIGHTS, TRAINED, EXTRA] + [RAW, RAW_EXTRA] * raw
 
 
-def load(path: Path) -> Any:
+def load(path: Path, mapped: bool = False) -> Any:
     import safetensors.torch
     import torch
 
     if path.suffix.lower() == WEIGHTS:
         return safetensors.torch.load_file(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
+    if path.suffix == ".json":
+        return read_json(path)
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
 
 
 def _store(path: Path, content: Any) -> dict[str, Any]:

@@ -60,22 +60,29 @@ class Folder:
             status = read_json(path / STATUS)
         return path, existing_record(path), status
 
-    def newest(self, forked: Path | None = None) -> dict[str, Any] | None:
-        """The files of the newest whole checkpoint, or else of the one that is being `forked`."""
+    def newest(
+        self, forked: Path | None = None, sharded: bool = False, faults: dict[Path, str] | None = None
+    ) -> dict[str, Any] | None:
+        """The files of the newest whole checkpoint, or else of the one that is being `forked`.
+
+        If it or the state is `sharded`, its contents are left for the ranks to check. `faults` are what they found.
+        """
+        if forked and faults:
+            raise checkpoints.Damaged(faults[forked])
         if forked:
-            return _found(forked, checkpoints.read(forked), False)
+            return _found(forked, _contents(forked, sharded), False)
         assert self.path
         status = self.last_status
         checkpoints.tidy(self.path / checkpoints.FOLDER)
         places = [checkpoints.place(self.path, step) for step in reversed(checkpoints.steps(self.path))]
         start = self.path / checkpoints.FOLDER / checkpoints.START
-        damaged: dict[Path, str] = {}
-        for place in places + [start] * start.exists():
+        damaged, self.partial = dict(faults or {}), []
+        for place in [each for each in places + [start] * start.exists() if each not in damaged]:
             try:
                 if checkpoints.manifest(place).get("partial"):
                     self.partial.append(place)
                     continue
-                contents = checkpoints.read(place)
+                contents = _contents(place, sharded)
             except checkpoints.Damaged as error:
                 damaged[place] = str(error)
                 continue
@@ -161,7 +168,11 @@ class Folder:
                         self.path.rmdir()
 
 
-def _found(place: Path, contents: dict[str, Any], passed_over: bool) -> dict[str, Any]:
+def _contents(place: Path, sharded: bool) -> dict[str, Any] | None:
+    return None if sharded or checkpoints.has_shards(place) else checkpoints.read(place)
+
+
+def _found(place: Path, contents: dict[str, Any] | None, passed_over: bool) -> dict[str, Any]:
     modules = checkpoints.manifest(place)["modules"]
     return {"place": place, "contents": contents, "modules": modules, "passed over": passed_over}
 

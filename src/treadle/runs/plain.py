@@ -16,15 +16,16 @@ import torch
 
 from treadle.errors import UsageError
 from treadle.runs import columns
+from treadle.runs.subclasses import put_together
 
-KIND = "__kind__"
+KIND, SUBCLASS = "__kind__", "subclass"
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 NAMESPACES = (SimpleNamespace, Namespace)
 FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, str, list, set, dict, deque, Counter)}
 MAX_DEPTH = 100
 LONG_LIST, LONG_DICT = 64, 1000
 """From these lengths on, items are stored as columns."""
-Copy = Callable[[str, torch.Tensor], torch.Tensor]
+Copy = Callable[[str, torch.Tensor], Any]
 
 
 class Unsavable(UsageError):
@@ -114,6 +115,8 @@ def decode(saved: Any, device: torch.device) -> Any:
     kind, value = saved[KIND], decode(saved["value"], device)
     if kind == "tensor":
         return (value if saved["cpu"] else value.to(device)).requires_grad_(saved["grad"])
+    if kind == SUBCLASS:
+        return put_together(value)
     if kind == "array":
         array = value.numpy().view(np.dtype(saved["dtype"])).reshape(saved["shape"])
         return array[()] if saved["scalar"] else array

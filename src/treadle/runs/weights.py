@@ -11,6 +11,8 @@ from xxhash import xxh3_64
 
 from treadle._torch.eager import uncompiled, uncompiled_key, version
 from treadle.errors import UsageError
+from treadle.runs.subclasses import unwrapped
+from treadle.trees import gathered
 
 MOST_NAMED = 5
 WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,7 +39,10 @@ def digest(tensor: torch.Tensor) -> str:
 def marks_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """What shows a change without a copy to the host. One through `.data` leaves the version alone, hence the sum."""
     return {
-        key: digest(tensor) if tensor.is_cpu else (version(tensor), bits(tensor).sum(dtype=torch.int64).item())
+        key: [
+            digest(each) if each.is_cpu else (version(each), bits(each).sum(dtype=torch.int64).item())
+            for each in unwrapped(tensor)
+        ]
         for key, tensor in tensors.items()
     }
 
@@ -85,11 +90,23 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def sharded_like(model: Any, whole: Any) -> Any:
-    """This rank's shard of a whole tensor, if `model` is sharded."""
-    if not is_sharded(model) or is_sharded(whole) or getattr(whole, "shape", None) != model.shape:
-        return whole
+@torch.no_grad()
+def local(tensor: Any) -> Any:
+    """What this rank holds of a tensor."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def sharded_like(model: Any, saved: Any) -> Any:
+    """A saved tensor, whole or sharded, as `model` is."""
+    if not isinstance(saved, torch.Tensor) or is_lazy(model) or is_lazy(saved) or not isinstance(model, torch.Tensor):
+        return saved
+    if is_sharded(saved):
+        if is_sharded(model) and (model.device_mesh, model.placements) == (saved.device_mesh, saved.placements):  # type: ignore[attr-defined]
+            return saved.to(model.device)
+        saved = gathered(saved)
+    if not is_sharded(model) or saved.shape != model.shape:
+        return saved
     from torch.distributed.tensor import distribute_tensor
 
-    shard = distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)
+    shard = distribute_tensor(saved, model.device_mesh, model.placements, src_data_rank=None)  # type: ignore[attr-defined]
     return shard.to(model.device, copy=True)  # a view would keep the whole alive

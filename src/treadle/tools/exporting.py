@@ -19,6 +19,8 @@ from treadle.engine.checkpoint.changes import as_json
 from treadle.engine.modes import modes_kept
 from treadle.errors import UsageError
 from treadle.runs.files import local_path, write_bytes
+from treadle.runs.subclasses import is_wrapper
+from treadle.runs.weights import is_sharded
 from treadle.tools.causes import root_cause
 from treadle.trees import on_tensors, tensors_in
 
@@ -41,6 +43,8 @@ def export(
     suffix = format_of(out)
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch Module, not a {type(model).__name__}")
+    if any(map(is_sharded, model.parameters())):
+        raise UsageError("the model is sharded: in one process, export a plain model that run.load has filled")
     model = uncompiled(model)
     if suffix == WEIGHTS:
         return export_weights(model.state_dict(), out, config)
@@ -61,6 +65,9 @@ def export(
 def export_weights(weights: Mapping[str, Any], out: Path, config: Any) -> Path:
     if others := [name for name, value in weights.items() if not isinstance(value, Tensor)]:
         raise UsageError(f"safetensors holds only tensors, and {others[0]} is a {type(weights[others[0]]).__name__}")
+    if wrapped := [name for name, value in weights.items() if is_wrapper(value)]:
+        kind = type(weights[wrapped[0]]).__name__
+        raise UsageError(f"safetensors holds only plain tensors, and {wrapped[0]} is a {kind}")
     # Copies, since safetensors refuses tied and channels_last tensors.
     tensors = {name: tensor.contiguous().clone() for name, tensor in weights.items()}
     return _write(out, safetensors.torch.save(tensors, {"format": "pt", "config": _as_json(config)}))

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from treadle.engine.state import State
 from treadle.engine.state_io import everything
-from treadle.runs.weights import is_sharded
+from treadle.runs.subclasses import is_wrapper, unwrapped
 
 
 def count_non_finite(state: State) -> dict[str, int]:
@@ -27,6 +27,9 @@ def count_non_finite(state: State) -> dict[str, int]:
     for name, optimizer in state.optimizers.items():
         for index, own in enumerate(optimizer.state.values()):
             found |= {f"{name}.{index}.{key}": value for key, value in own.items()} if isinstance(own, dict) else {}
+    for name in [name for name, each in found.items() if isinstance(each, Tensor) and is_wrapper(each)]:
+        inner = filter(_holds_floats, unwrapped(found.pop(name)))
+        found |= {name + "'" * index: each for index, each in enumerate(inner)}
     local = {name: _elements(each) for name, each in found.items() if _holds_floats(each)}
     suspects = []
     for device in {tensor.device for tensor in local.values()}:
@@ -51,4 +54,4 @@ def _holds_floats(value: Any) -> bool:
 
 def _elements(tensor: Any) -> Tensor:
     tensor = tensor.detach()
-    return tensor.to_local() if is_sharded(tensor) else tensor.coalesce().values() if tensor.is_sparse else tensor
+    return tensor.coalesce().values() if tensor.is_sparse else tensor

@@ -17,6 +17,7 @@ from treadle.runs import checkpoints
 from treadle.runs.files import local_path
 from treadle.runs.run import Run
 from treadle.runs.run import open as open_run
+from treadle.runs.subclasses import unwrapped
 
 
 def name_of_init(init: Any) -> str:
@@ -29,29 +30,31 @@ def path_of(given: Any) -> Path:
     return local_path(getattr(given, "path", given))
 
 
-def initial_weights(init: Any, keys: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
-    """A state dict for some of the modules, which `keys` gives by name with the keys of their own."""
-    names = list(keys)
+def initial_weights(init: Any, held: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A state dict for some of the modules. `held` has their own weights, by which shards are read."""
+    names, keys = list(held), {name: list(own) for name, own in held.items()}
+    only = names[0] if len(names) == 1 else "model"
+
+    def of_checkpoint(place: Path) -> dict[str, dict[str, Any]]:
+        if common := [name for name in names if name in checkpoints.manifest(place)["modules"]]:
+            return {name: checkpoints.state_dict(place, name, False, held[name]) for name in common}
+        return for_one(checkpoints.state_dict(place, None, False, held.get(only, {})))
+
+    def for_one(weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        if only not in names:
+            raise UsageError(f'init holds one module\'s weights, but the state has {names}: name that module "model"')
+        return {only: weights}
+
     if not isinstance(init, Mapping | Run | str | PathLike):
         raise UsageError(f"init must be a run, a file or a state dict, not a {type(init).__name__}")
     if isinstance(init, Mapping) or not path_of(init).is_dir():
         weights, is_wrapped = _unwrapped(init) if isinstance(init, Mapping) else _read_file(path_of(init))
-        if is_wrapped and (found := _by_attribute(weights, keys, name_of_init(init))):
-            return found
-    elif ((place := path_of(init)) / checkpoints.MANIFEST).is_file():
-        if common := [name for name in names if name in checkpoints.manifest(place)["modules"]]:
-            return {name: checkpoints.state_dict(place, name, False, {}) for name in common}
-        weights = checkpoints.state_dict(place, None, False, {})
-    else:
-        if not (run := open_run(place)).checkpoints:
-            raise UsageError(f"init needs weights, but {run.path} has no checkpoint")
-        stored = checkpoints.manifest(checkpoints.place(place, run.checkpoints[-1]))["modules"]
-        if common := [name for name in names if name in stored]:
-            return {name: run.weights(name=name) for name in common}
-        weights = run.weights()
-    if len(names) != 1 and "model" not in names:
-        raise UsageError(f'init holds one module\'s weights, but the state has {names}: name that module "model"')
-    return {names[0] if len(names) == 1 else "model": weights}
+        return (is_wrapped and _by_attribute(weights, keys, name_of_init(init))) or for_one(weights)
+    if ((place := path_of(init)) / checkpoints.MANIFEST).is_file():
+        return of_checkpoint(place)
+    if not (run := open_run(place)).checkpoints:
+        raise UsageError(f"init needs weights, but {run.path} has no checkpoint")
+    return run._read("last", of_checkpoint)
 
 
 def _unwrapped(stored: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -111,8 +114,8 @@ def _checksum(weights: Mapping[str, Any]) -> str:
     total = xxh3_64()
     for name, tensor in sorted(weights.items()):
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
-            tensor = getattr(tensor, "to_local", tensor.detach)()
-            total.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            for inner in unwrapped(tensor):
+                total.update(inner.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         total.update(name.removeprefix("_orig_mod.").encode())
     return f"weights with checksum {total.hexdigest()}"
 

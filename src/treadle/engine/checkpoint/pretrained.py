@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from treadle._torch.eager import uncompiled, uncompiled_key
 from treadle.engine.modes import modes_kept
 from treadle.runs.base import Base, describe
-from treadle.runs.checkpoints import ADAPTER, ALIASES, BASE, EXTRA, FROZEN, TRAINED, WEIGHTS, file_name
+from treadle.runs.checkpoints import ADAPTER, ALIASES, BASE, EXTRA, TRAINED, WEIGHTS, file_name
 from treadle.runs.redaction import masked
 from treadle.runs.weights import is_sharded, named_weights
 
@@ -30,8 +30,19 @@ class Pretrained:
         self._base = Base(str(origin)) if origin else None
         self._record: dict[str, Any] = {}
         self._tied: dict[str, str] = {}
+        self._trained: set[str] = set()
         self._changed: set[str] = set()
         self._said: set[str] = set()
+
+    @property
+    def needs_whole_weights(self) -> bool:
+        return self._is_read and not self._is_adapted
+
+    def is_of_adapter(self, key: str) -> bool:
+        """Whether a weight may go in the adapter's file, which rank 0 writes whole."""
+        if not (self._is_read and self._is_adapted):
+            return False
+        return key in self._trained or not self._model.peft_config.keys().isdisjoint(key.split("."))
 
     def stored(self, entries: dict[str, Any], fixed: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The entries to store, and those of the `fixed` (untrained) ones that may be written once."""
@@ -43,14 +54,15 @@ class Pretrained:
             self._tied = {k: to for k, to in ties.items() if to not in ties and entries.get(k, k) is entries.get(to)}
         elif self._is_read:  # a quantized base differs from its files, but loading makes it so again
             compared = base and base.has_files and not getattr(model, "is_quantized", False)
-            self._changed = {key for key in entries if getattr(entries[key], "requires_grad", False)}
-            self._changed |= {key for key in entries if compared and key not in found and not is_sharded(entries[key])}
+            self._trained = {key for key in entries if getattr(entries[key], "requires_grad", False)}
+            self._changed = {key for key in entries if compared and key not in found and not is_sharded(entries[key])}
+            self._changed |= self._trained
         elsewhere = self._tied.keys() | self._record.get("tensors", {}).keys()
         entries = {key: value for key, value in entries.items() if key not in elsewhere}
         return entries, {key: value for key, value in fixed.items() if key in entries and key not in self._changed}
 
-    def complete(self, files: dict[str, Any], frozen: list[str], averaged: Callable[[], Any]) -> None:
-        """Add to a checkpoint's files. `frozen` are the keys written once, and inside `averaged` an EMA is applied."""
+    def complete(self, files: dict[str, Any], places: dict[str, str], averaged: Callable[[], Any]) -> None:
+        """Add to a checkpoint's files. `places` has the keys in other files. Inside `averaged` an EMA is applied."""
         if self._record:
             files[self._file(BASE)] = self._record
             self._say_once(f"The weights of {describe(self._record)} are recorded, and not copied.")
@@ -62,13 +74,13 @@ class Pretrained:
             if self._is_read and self._is_adapted:
                 self._add_adapter(files, averaged)
             elif self._is_read:
-                self._add_model(files, frozen)
+                self._add_model(files, places)
         except Exception as error:  # the checkpoint is whole without them, and the run must not be lost
             self._say_once(f"Note: from_pretrained cannot read the checkpoints, though run.load can: {error!r}.")
 
-    def _add_model(self, files: dict[str, Any], frozen: list[str]) -> None:
+    def _add_model(self, files: dict[str, Any], places: dict[str, str]) -> None:
         model, own = self._model, self._file(WEIGHTS)
-        if absent := named_weights(model).keys() - {*files[own], *frozen, *self._tied}:
+        if absent := named_weights(model).keys() - {*files[own], *places, *self._tied}:
             raise ValueError(f"{min(absent)} is offloaded, or of a type that goes in {self._file(EXTRA)}")
         config = json.loads(model.config.to_json_string())
         config.pop("transformers_weights", None)  # it names the file that the model came from
@@ -79,10 +91,10 @@ class Pretrained:
             configs["generation_config.json"] = json.loads(model.generation_config.to_json_string())
             configs["generation_config.json"].pop("compile_config", None)  # it cannot be loaded again
         files |= {name: masked(each) for name, each in configs.items()}
-        if frozen or self._name != "model":
-            trained = self._file(TRAINED) if frozen else own
+        if places or self._name != "model":
+            trained = self._file(TRAINED) if places else own
             files[trained] = files.pop(own)
-            places = dict.fromkeys(frozen, self._file(FROZEN)) | dict.fromkeys(files[trained], trained)
+            places = places | dict.fromkeys(files[trained], trained)
             files["model.safetensors.index.json"] = {"metadata": {}, "weight_map": places}
 
     def _add_adapter(self, files: dict[str, Any], averaged: Callable[[], Any]) -> None:

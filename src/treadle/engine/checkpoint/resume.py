@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from treadle.engine.backend import device as devices
 from treadle.engine.checkpoint.changes import differences
 from treadle.engine.checkpoint.init import initial_weights, name_of_init
 from treadle.engine.checkpoint.record import Record
+from treadle.engine.checkpoint.sharded import need_shared_folder, newest
 from treadle.engine.checkpoint.snapshot import SHARED
 from treadle.engine.context import Context, Progress, Resume, Stateful
 from treadle.engine.ema import EMA
@@ -21,9 +23,10 @@ from treadle.engine.options import Options
 from treadle.engine.state import State
 from treadle.errors import Changed, Diverged
 from treadle.runs import base, checkpoints
-from treadle.runs.checkpoints import START, STATE
+from treadle.runs.checkpoints import EXTRA, RAW_EXTRA, START, STATE
 from treadle.runs.folder import Folder
 from treadle.runs.plain import decode
+from treadle.runs.subclasses import is_wrapper
 from treadle.runs.weights import is_sharded, load_weights, named_weights
 
 SAME_MACHINE = ["device", "hardware", "torch", "ranks", "compile", "precision"]
@@ -58,18 +61,25 @@ def plan_of(context: Context, options: Options, previous: dict[str, Any]) -> dic
 class Saved:
     """A checkpoint that has been read. What is large stays on the host until it is put in its place."""
 
-    def __init__(self, found: dict[str, Any], context: Context, spread: bool) -> None:
+    def __init__(self, found: dict[str, Any], context: Context, state: State) -> None:
         self.place: Path = found["place"]
         self.passed_over: bool = found["passed over"]
         self.is_start = self.place.name == START
         self._contents, self._modules, ranks = found["contents"], found["modules"], context.ranks
-        stored = self._contents.pop(STATE)
-        self.shared = decode(stored["shared"], CPU if spread else context.device)
+        self._has_shards = found.get("has shards", False)
+        stored, parameters = self._contents.pop(STATE), state.parameters()
+        shared = self._with_shards(stored["shared"], parameters)
+        self.shared = decode(shared, CPU if state.is_spread(context.device) else context.device)
         self.ranks = len(stored["ranks"])
-        self.own = decode(stored["ranks"][ranks.rank if self.ranks == ranks.size else 0], context.device)
+        own = stored["ranks"][ranks.rank if self.ranks == ranks.size else 0]
+        self.own = decode(self._with_shards(own, parameters), context.device)
         # Each half-filled window must count once, so with another number of ranks, rank 0 takes them all.
-        others = decode(stored["ranks"], CPU) if self.ranks != ranks.size and ranks.rank == 0 else []
+        others = stored["ranks"] if self.ranks != ranks.size and ranks.rank == 0 else []
+        others = decode(self._with_shards(others, None), CPU)
         self._inherited = [self.own] if self.ranks == ranks.size else others
+
+    def _with_shards(self, encoded: Any, held: Mapping[str, Any] | None) -> Any:
+        return checkpoints.with_shards(self.place, encoded, held, checked=True) if self._has_shards else encoded
 
     def restore(
         self,
@@ -128,7 +138,10 @@ class Saved:
     def _load_module(
         self, context: Context, name: str, module: torch.nn.Module, of_base: dict[str, Any], init: Any
     ) -> None:
-        given, saved = named_weights(module), checkpoints.weights(self._contents, name, raw=True)
+        given, contents = named_weights(module), self._contents
+        for file in contents.keys() & {checkpoints.file_name(name, suffix) for suffix in (EXTRA, RAW_EXTRA)}:
+            contents[file] = self._with_shards(contents[file], given)
+        saved = checkpoints.weights(contents, name, raw=True)
         if self.is_start and init is None and _differ(given, saved):
             context.say(
                 f"The weights of {name!r} are replaced by those that this run began with. "
@@ -142,7 +155,12 @@ class Saved:
 def _differ(given: dict[str, Any], saved: dict[str, Any]) -> bool:
     dense = [key for key, value in saved.items() if getattr(value, "layout", None) == torch.strided and key in given]
     return any(
-        not (is_lazy(given[key]) or is_sharded(given[key]) or torch.equal(given[key].cpu(), saved[key]))
+        not (
+            is_lazy(given[key])
+            or is_wrapper(given[key])
+            or is_wrapper(saved[key])
+            or torch.equal(given[key].cpu(), saved[key])
+        )
         for key in dense
     )
 
@@ -154,18 +172,17 @@ def find_checkpoint(
     progress: Progress,
     feed: Feed,
     learning_rates: LearningRates,
-    spread: bool,
+    state: State,
 ) -> Saved | None:
     """The checkpoint to continue from, with the data at its position. A change that is not allowed is refused.
 
     This touches none of the user's models.
     """
-    if (
-        not folder.previous
-        or (found := context.ranks.on_rank0(lambda: folder.newest(record.origin.checkpoint))) is None
-    ):
+    if state.is_sharded and folder.run.path:
+        need_shared_folder(context.ranks, folder.run.path)
+    if not folder.previous or (found := newest(context.ranks, folder, state, record.origin.checkpoint)) is None:
         return None
-    saved = Saved(found, context, spread)
+    saved = Saved(found, context, state)
     shared = saved.shared
     learning_rates.recall(shared["rates"])
     if not saved.is_start:
@@ -196,8 +213,10 @@ def total_steps(feed: Feed, progress: Progress) -> int | None:
 def initialize(context: Context, state: State, init: Any) -> None:
     """Begin a new run: from `init` if it is given, and with the weights of rank 0 on every rank."""
     if init is not None:
-        keys = {name: list(named_weights(module)) for name, module in state.modules.items()}
-        found = context.ranks.on_rank0(lambda: initial_weights(init, keys))
+        # A rank of a sharded model reads its own part. Of a whole state dict, that of rank 0 counts.
+        apart = state.is_sharded and (not isinstance(init, Mapping) or any(map(is_sharded, init.values())))
+        read = partial(initial_weights, init, {name: named_weights(module) for name, module in state.modules.items()})
+        found = read() if apart else context.ranks.on_rank0(read)
         for name, weights in found.items():
             load_weights(state.modules[name], weights, name_of_init(init))
         for optimizer in state.optimizers.values():
