@@ -13,7 +13,8 @@ from treadle._torch import eager
 from treadle.engine.context import Resume
 from treadle.engine.modes import with_modes
 from treadle.engine.state import State
-from treadle.runs.subclasses import is_wrapper
+from treadle.errors import UsageError
+from treadle.runs.subclasses import is_wrapper, unwrapped
 from treadle.runs.weights import is_sharded, local, named_weights, sharded_like
 
 STATISTICS = ("running_mean", "running_var")  # a norm layer's must fit the weights, so they are averaged with them
@@ -30,6 +31,10 @@ class EMA:
         self._sizes: list[int] | None = None
         self.spare_memory: Callable[[], list[Tensor]] = list
         """Gives tensors on the host that may be overwritten."""
+        for tensor in filter(is_wrapper, state.trained() if decay else ()):
+            if tensor.requires_grad and any(inner.itemsize == 1 for inner in unwrapped(tensor)):
+                kind = type(local(tensor)).__name__
+                raise UsageError(f"a trained {kind} is quantized, so it cannot hold an average: leave out average=")
 
     def averages(self) -> dict[Tensor, Tensor]:
         return self._parameters | {getattr(*place): average for place, average in self._statistics.items()}
