@@ -122,7 +122,7 @@ def a_sharded_run_is_forked():
 
 def a_run_at_a_url_continues_from_it():
     url = Path("bucket").absolute().as_uri()
-    with patch.dict(os.environ, TREADLE_DATA="machine", XDG_CACHE_HOME=str(Path("machine").absolute())):
+    with patch.dict(os.environ, TREADLE_CACHE=str(Path("machine").absolute())):
         stopped(url)
         on_first(lambda: shutil.rmtree("machine"))
         assert_same(go(url, sharded(net(seed=1))), go(False))
