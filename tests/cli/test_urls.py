@@ -37,7 +37,6 @@ def test_a_function_refuses_a_url(call, place):
         "widths search --run URL",
         "driving all --run URL",
         "classify --data URL",
-        "classify --init URL",
         "classify --config URL",
         "report . --out URL.html",
         "validate URL",

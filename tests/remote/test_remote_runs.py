@@ -251,6 +251,23 @@ def test_a_silent_writer_is_shown_as_dead(url, monkeypatch):
     train(url, save=4, hooks=[look])
 
 
+def test_restart_fork_init_and_dry_run(url):
+    train(url, dry_run=True)
+    assert not Path("bucket").exists()
+    train(url, steps=3, seed=5)
+    wipe()
+    stop(url, 11, restart=True, **VALID)
+    wipe()
+    expected = train("local", **VALID)
+    assert_identical(train(f"{url}-fork", fork=url, **VALID), expected)
+    wipe()
+    assert_close(treadle.open(f"{url}-fork").weights("best"), expected[2].weights("best"), rtol=0, atol=0)
+    continued = train(url, **VALID)
+    assert_identical(continued, expected)
+    assert treadle.open(continued[2].path / "earlier" / "1").checkpoints == [3]
+    assert_identical(train("from-url", init=url, steps=2), train("from-folder", init="local", steps=2))
+
+
 def test_the_commands_take_a_url(url, capsys):
     assert main(["classify", "--run", url, "--steps", "1", "--batch-size", "4", "--quiet"]) == 0
     wipe()
@@ -260,5 +277,8 @@ def test_the_commands_take_a_url(url, capsys):
     (entry,) = json.loads(capsys.readouterr().out)
     assert (entry["run"], entry["path"], entry["status"], entry["step"]) == ("run", url, "finished", 2)
     assert main(["report", url, "--out", "page.html"]) == main(["export", url]) == 0
-    assert main(["sequence", "train", "--run", url]) == main(["export", f"{url}-2"]) == 2
+    assert main(["cells", "search", "--run", url]) == main(["export", f"{url}-2"]) == 2
+    assert f"{url} is a run of treadle classify" in capsys.readouterr().err
+    assert main(["classify", "--fork", url, "--run", f"{url}-2", "--steps", "3"]) == 0
+    assert treadle.open(f"{url}-2").settings["batch_size"] == 4
     assert sorted(os.listdir()) == ["bucket", "cache", "page.html", "run.safetensors"]

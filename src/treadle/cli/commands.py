@@ -9,7 +9,6 @@ import signal
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,8 +23,9 @@ from treadle.errors import Changed, Diverged, UsageError
 from treadle.recipes.settings import build, checked, options, suggest
 from treadle.recipes.training import Training, forked_settings, saved
 from treadle.remote.reading import glance
-from treadle.remote.store import Outage, RemoteError
-from treadle.runs.files import is_url, local_path
+from treadle.remote.store import RemoteError
+from treadle.runs.files import local_path
+from treadle.runs.redaction import masked
 
 if TYPE_CHECKING:
     from treadle import Run
@@ -114,8 +114,8 @@ def run_recipe(name: str, settings: Mapping[str, Any]) -> "Run":
 
 def _with_local_paths(command: str, settings: Any) -> Any:
     """Refuses a URL in any setting that names a file or folder, but for a run."""
-    runs = {"status": "folder", "report": "runs"}.get(command, None if command in LOCAL_RUNS else "run")
-    for name in options(settings.__class__).keys() - {runs}:
+    runs = {"status": ["folder"], "report": ["runs"]}.get(command, ["run", "fork", "init"])
+    for name in options(settings.__class__).keys() - set(() if command in LOCAL_RUNS else runs):
         value = attrgetter(name)(settings)
         for each in value if isinstance(value, list) else [value]:
             if isinstance(each, Path) or (each and name in getattr(settings, "PATHS", ())):
@@ -132,7 +132,7 @@ def _with_flags(advice: str) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    message = "\n".join(map(printable, message.split("\n")))
+    message = "\n".join(map(printable, masked(message).split("\n")))
     if FAILURE_FILE in os.environ:
         Path(os.environ[FAILURE_FILE]).with_suffix(f".{status}").write_text(message, "utf-8")
     else:
@@ -187,16 +187,12 @@ def _execute(name: str, function: Callable[[Any], Any], settings: Any) -> Any:
     if isinstance(settings, Training):
         _refuse_other_command(name, settings.continued())
         if settings.ranks > 1 and "LOCAL_RANK" not in os.environ:
-            values = settings.values() | ({"run": str(settings.run)} if is_url(settings.run) else {})
-            return launch(settings.ranks, [*name.split(), *as_flags(values)])
+            return launch(settings.ranks, [*name.split(), *as_flags(settings.values())])
     return function(settings)
 
 
 def _refuse_other_command(name: str, folder: Path | None) -> None:
-    run = None
-    with suppress(UsageError, Outage):  # there is no run yet, or training will say what is wrong with it
-        run = glance(folder) if folder else None
-    if run and (maker := run.notes.get("recipe")) != name:
+    if folder and (maker := (run := glance(folder)).notes.get("recipe")) != name:
         made_by, place = f"treadle {maker}" if maker else "a script", run.url or folder
         raise UsageError(f"{place} is a run of {made_by}, not of treadle {name}: give --run another folder")
 

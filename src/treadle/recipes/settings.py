@@ -187,4 +187,11 @@ def plain(value: Any) -> Any:
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.init}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    return str(value.resolve()) if isinstance(value, Path) else value
+    if isinstance(value, Path):
+        return value.as_posix() if is_url(value) else str(value.resolve())
+    return value
+
+
+def is_url(path: Path) -> bool:
+    """Path keeps a scheme, such as s3:, as its first part."""
+    return not path.anchor and len(path.parts) > 1 and path.parts[0].endswith(":")

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import treadle
 from treadle.recipes import COMMANDS
 from treadle.recipes.bounds import Bounded
-from treadle.recipes.settings import build, checked, is_section, options, plain
+from treadle.recipes.settings import build, checked, is_section, is_url, options, plain
 
 if TYPE_CHECKING:
     from treadle import Run
@@ -183,7 +184,14 @@ class Training(Bounded):
 def continued_run(given: Mapping[str, Any]) -> Path | None:
     own, fork = None if given.get("restart") or given.get("dry_run") else given.get("run"), given.get("fork")
     places = [own, fork, fork.resolve().parent.parent if fork and (fork / "manifest.json").is_file() else None]
-    return next((place for place in places if place and (place / "run.json").is_file()), None)
+    return next((place for place in places if place and is_run(place)), None)
+
+
+def is_run(place: Path) -> bool:
+    if is_url(place):
+        with suppress(treadle.UsageError):
+            return bool(treadle.open(place))
+    return (place / "run.json").is_file()
 
 
 def forked_settings(cls: type, *layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from treadle.errors import UsageError
 from treadle.remote import manifest
 from treadle.remote.download import download
-from treadle.remote.manifest import MANIFESTS, WRITERS, Files, checkpoint_of
+from treadle.remote.manifest import MANIFESTS, WRITERS, Files
 from treadle.remote.store import Store
 from treadle.runs import checkpoints
 from treadle.runs import run as local
@@ -17,6 +17,7 @@ from treadle.runs.files import is_url
 from treadle.runs.history import Row
 from treadle.runs.holds import FOLDER as VALIDATION
 from treadle.runs.lock import Lock
+from treadle.runs.restart import EARLIER
 from treadle.runs.run import RECORD, STATUS, Run, read_record
 
 T = TypeVar("T")
@@ -73,6 +74,14 @@ class RemoteRun(Run):
         self._read(which, lambda place: self._fetch_checkpoint(place, checkpoints.STATE))
         return super().checkpoint(which)
 
+    def fetch_checkpoints(self) -> None:
+        """Those that a fork takes: the last that holds more than weights, and the best ones."""
+        for step in reversed(self.checkpoints):
+            if not (facts := checkpoints.manifest(checkpoints.place(self.path, step))).get("partial"):
+                for each in {step, *(best["step"] for best in facts["best"].values())} & {*self.checkpoints}:
+                    self.checkpoint(each)
+                return
+
     def _read(self, which: str | int, read: Callable[[Path], T]) -> T:
         if isinstance(which, str) and which != "last":  # it comes back here with the step
             return super()._read(which, read)
@@ -107,7 +116,9 @@ class RemoteRun(Run):
     def _is_shown(self, name: str) -> bool:
         if self._brief:
             return name in (RECORD, STATUS) or name.startswith(f"{VALIDATION}/")
-        return not checkpoint_of(name) or name.endswith(f"/{checkpoints.MANIFEST}")
+        if name.startswith(f"{checkpoints.FOLDER}/"):
+            return name.endswith(f"/{checkpoints.MANIFEST}")
+        return not name.startswith(f"{EARLIER}/")
 
     def _fetch_checkpoint(self, place: Path, state: str = "") -> Path:
         """Without the optimizer's state, unless that file is named."""

@@ -13,19 +13,32 @@ from treadle._torch.eager import uncompiled_key
 from treadle.engine.checkpoint.lightning import read_state_dict
 from treadle.engine.checkpoint.text import short_hash
 from treadle.errors import UsageError
+from treadle.remote.reading import open as open_run
+from treadle.remote.store import Store
 from treadle.runs import checkpoints
-from treadle.runs.files import local_path
+from treadle.runs.files import is_url, local_path
 from treadle.runs.run import Run
-from treadle.runs.run import open as open_run
 from treadle.runs.subclasses import unwrapped
 
 
 def name_of_init(init: Any) -> str:
+    if url := url_of(init):
+        return url
     return "a state dict" if isinstance(init, Mapping) else str(getattr(init, "path", init))
 
 
+def url_of(given: Any) -> str | None:
+    """Without credentials."""
+    return given.url if isinstance(given, Run) else Store(given).url if is_url(given) else None
+
+
+def opened(given: Any) -> Any:
+    """The run at a URL. Anything else stays as it is."""
+    return open_run(given) if is_url(given) else given
+
+
 def path_of(given: Any) -> Path:
-    if isinstance(given, Run) and given.path is None:
+    if isinstance(given := opened(given), Run) and given.path is None:
         raise UsageError("that run has no checkpoint, because it had run=False or dry_run=True")
     return local_path(getattr(given, "path", given))
 
@@ -34,6 +47,7 @@ def initial_weights(init: Any, held: dict[str, dict[str, Any]]) -> dict[str, dic
     """A state dict for some of the modules. `held` has their own weights, by which shards are read."""
     names, keys = list(held), {name: list(own) for name, own in held.items()}
     only = names[0] if len(names) == 1 else "model"
+    init = opened(init)
 
     def of_checkpoint(place: Path) -> dict[str, dict[str, Any]]:
         if common := [name for name in names if name in checkpoints.manifest(place)["modules"]]:
@@ -52,7 +66,7 @@ def initial_weights(init: Any, held: dict[str, dict[str, Any]]) -> dict[str, dic
         return (is_wrapped and _by_attribute(weights, keys, name_of_init(init))) or for_one(weights)
     if ((place := path_of(init)) / checkpoints.MANIFEST).is_file():
         return of_checkpoint(place)
-    if not (run := open_run(place)).checkpoints:
+    if not (run := init if isinstance(init, Run) else open_run(place)).checkpoints:
         raise UsageError(f"init needs weights, but {run.path} has no checkpoint")
     return run._read("last", of_checkpoint)
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from treadle.engine.checkpoint.init import contents_of, path_of
+from treadle.engine.checkpoint.init import contents_of, name_of_init, opened, path_of, url_of
 from treadle.engine.options import Options
 from treadle.errors import UsageError
+from treadle.remote.reading import RemoteRun
 from treadle.runs import checkpoints, history, restart
 from treadle.runs.folder import OUTPUTS, Folder
 from treadle.runs.plain import decode
@@ -52,7 +53,7 @@ def find_origin(folder: Folder, options: Options) -> Origin:
     if previous and options.fork is not None:
         was = f"was forked from step {parent['step']} of {parent['path']}" if parent else "is no fork"
         raise UsageError(
-            f"{path} {was}, and does not come from what fork names now, {path_of(options.fork)}. To continue it, "
+            f"{path} {was}, and does not come from what fork names now, {name_of_init(options.fork)}. To continue it, "
             "leave out fork. To fork anew, give another folder, or restart=True"
         )
     return _forked(origin, options.fork, path)
@@ -66,11 +67,14 @@ def _is_same(fork: Any, earlier: str) -> bool:
 def _forked(origin: Origin, fork: Any, own: Path) -> Origin:
     if fork is None:
         return origin
+    if isinstance(fork := opened(fork), RemoteRun):
+        fork.fetch_checkpoints()
     checkpoint = _checkpoint_of(given := path_of(fork).resolve())
     parent = run_of(checkpoint)
     if parent == own.resolve():
         raise UsageError(f"a fork needs a folder of its own, but {own} is the run to be forked")
-    facts = {"path": str(parent or checkpoint), "step": checkpoints.manifest(checkpoint)["step"], "changes": {}}
+    place = url_of(fork) or str(parent or checkpoint)
+    facts = {"path": place, "step": checkpoints.manifest(checkpoint)["step"], "changes": {}}
     facts["contents"] = contents_of(given, None)
     record = read_record(parent) if parent else _record_in(checkpoint)
     return Origin(record, {}, origin.facts | {"parent": facts}, origin.sets_aside, checkpoint)
@@ -119,6 +123,7 @@ def copy_past(checkpoint: Path, path: Path | None, outputs: list[str], best: lis
     for step in best:
         with suppress(checkpoints.Damaged):  # the parent has since found a better one
             facts = checkpoints.manifest(source := checkpoints.place(parent, step))
-            checkpoints.write(checkpoints.place(path, step), {}, dict.fromkeys(facts["files"], source), facts)
-            copied.append(step)
+            if checkpoints.is_complete(source):
+                checkpoints.write(checkpoints.place(path, step), {}, dict.fromkeys(facts["files"], source), facts)
+                copied.append(step)
     return copied

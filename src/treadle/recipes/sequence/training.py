@@ -15,6 +15,7 @@ from treadle.recipes.sequence.alphabet import Alphabet
 from treadle.recipes.sequence.model import Model
 from treadle.recipes.sequence.settings import Train
 from treadle.recipes.sequence.task import Task
+from treadle.recipes.training import is_run
 
 WARMUP = 30
 SHORTEST_PIECE = 16
@@ -74,12 +75,8 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
 def earlier_alphabet(settings: Train) -> Alphabet | None:
     """That of the run which is continued, or else of the one whose weights it starts from."""
     for folder in (settings.continued(), settings.init):
-        try:
-            run = folder and treadle.open(folder)
-        except treadle.UsageError:  # there is none yet, or training will say what is wrong with it
-            continue
-        if run:
-            return Task.of(run).alphabet
+        if folder and is_run(folder):
+            return Task.of(treadle.open(folder)).alphabet
     return None
 
 
