@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from treadle.engine.backend.device import pick_device
     from treadle.engine.evaluate import Sets, evaluate, predict
     from treadle.engine.fit import fit
+    from treadle.engine.gathering import all_gather
     from treadle.engine.loop import Loop
     from treadle.engine.schedules import Cosine, Linear, PerEpoch, PerStep, Plateau, Schedule, Stall
     from treadle.engine.step import Step
@@ -57,6 +58,7 @@ _EXPORTS = {
     "display.wandb": "WandB",
     "engine.fit": "fit",
     "engine.backend.device": "pick_device",
+    "engine.gathering": "all_gather",
     "engine.loop": "Loop",
     "engine.schedules": "Cosine Linear PerEpoch PerStep Plateau Schedule Stall",
     "engine.evaluate": "Sets evaluate predict",

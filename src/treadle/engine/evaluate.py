@@ -26,6 +26,7 @@ from treadle.engine.backend.settings import warm_heap
 from treadle.engine.channels_last import channels_last
 from treadle.engine.counts import Watcher, paused_in_encoders
 from treadle.engine.fsdp import refuse_unless_fsdp
+from treadle.engine.gathering import share_of_batch
 from treadle.engine.keywords import ScoringKeywords
 from treadle.engine.modes import modes_kept
 from treadle.engine.options import Options
@@ -98,7 +99,7 @@ class Scorer:
             for piece, count in self._split([(batch, count_samples(batch) if samples is None else samples)], function):
                 try:
                     self._samples = count
-                    with casting:
+                    with casting, share_of_batch(count, reading.gather) if reading.ranks > 1 else nullcontext():
                         output = retried_without_pools(call, piece)
                 except RuntimeError as error:
                     if "does not require grad" in str(error):

@@ -13,6 +13,7 @@ from treadle.data.batches import clone_batch
 from treadle.engine.backend.device import HALF_TYPES, autocast
 from treadle.engine.context import Context
 from treadle.engine.counts import Counts, Watcher, denominators_in_graph
+from treadle.engine.gathering import share_of_batch
 from treadle.engine.update.all_reduce import AllReduce
 from treadle.engine.update.checks import Checks, LossScaler
 from treadle.engine.update.gradients import gradients_of, scale_
@@ -123,7 +124,10 @@ class Backward:
             counts = (
                 Counts(samples) if graph else watcher.counts_for(batch, samples)
             )  # a graph shows the watcher nothing
-            found = self._add(graph if real else None, loss, batch, parameters, True, weights, counts, last)
+            with share_of_batch(samples, ranks.gather) as share:
+                found = self._add(graph if real else None, loss, batch, parameters, True, weights, counts, last)
+            if share.gathered:
+                self.eager_only = "all_gather is not compiled"
             passes.append(found)
             if real:
                 self._checks.count_is_known(found.doubt)

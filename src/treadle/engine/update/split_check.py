@@ -18,6 +18,7 @@ from treadle.data.rng import global_state
 from treadle.engine.backend.device import HALF_TYPES, autocast, is_oom
 from treadle.engine.context import Context
 from treadle.engine.counts import Counts
+from treadle.engine.gathering import CannotGather
 from treadle.engine.modes import modes_kept
 from treadle.engine.state import State
 from treadle.engine.update.backward import Loss
@@ -107,6 +108,8 @@ def check_split(loss: Loss, batch: Any, rows: int, size: int, state: State, cont
                     break
         except NothingToCheck:
             return True
+        except CannotGather:
+            raise
         except Exception as error:  # if the loss is at fault, the real pass raises it
             if not (too_large := samples > 2 and is_oom(error)):
                 context.say(f"Note: micro_batch_size takes the loss for a mean. A trial in eval mode failed: {error!r}")
