@@ -29,7 +29,7 @@ def whole_on_each_rank(model, batch):
 def gathered():
     found = []
     for loss, keywords in (contrastive, {}), (whole_on_each_rank, {}), (contrastive, {"accumulate": 2}):
-        keywords |= {"epochs": 1, "shuffle": False, "valid": table(10, 1), "loss": loss}
+        keywords |= {"epochs": 1, "shuffle": False, "valid": table(10 if loss is contrastive else 11, 1), "loss": loss}
         model, _, run = train(False, table(42), model=net(), make_optimizer=sgd, **keywords)
         found.append((model.state_dict(), run.metrics["valid/loss"]))
     return found

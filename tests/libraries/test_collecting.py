@@ -86,8 +86,8 @@ def test_ranks_collect_each_sample_once_and_in_order(ranks):
         assert own["own_streams"] == [1, 11, 2, 12, 2, 12]
 
 
-@pytest.mark.parametrize(("case", "accumulate"), [(0, 1), (1, 1), (2, 2)])
-def test_gathered_negatives_give_the_steps_of_a_plain_loop(ranks, case, accumulate):
+@pytest.mark.parametrize(("case", "accumulate", "valid"), [(0, 1, 10), (1, 1, 11), (2, 2, 10)])
+def test_gathered_negatives_give_the_steps_of_a_plain_loop(ranks, case, accumulate, valid):
     model = net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 
@@ -101,7 +101,7 @@ def test_gathered_negatives_give_the_steps_of_a_plain_loop(ranks, case, accumula
         optimizer.step()
     for own in ranks:
         assert_close(
-            own["gathered"][case], (model.state_dict(), mean_loss(table(10, 1)[0]).item()), rtol=1e-4, atol=1e-5
+            own["gathered"][case], (model.state_dict(), mean_loss(table(valid, 1)[0]).item()), rtol=1e-4, atol=1e-5
         )
 
 
