@@ -212,6 +212,7 @@ def test_python_values_in_the_loss_are_never_baked_in(graphs, changes):
     compiled = go(True)
     assert_close(compiled[0].state_dict(), go(False)[0].state_dict())
     assert (plan_of(compiled)["compile_from"] is None) == (changes > 1)
+    assert ("keeps changing: weight['now'] (test_compile.py, line" in plan_of(compiled)["why"]) == (changes > 1)
 
 
 def test_a_forward_hook_added_later_is_obeyed(graphs):
