@@ -159,3 +159,13 @@ def test_what_cannot_be_saved_is_named_as_it_was_written(state, said):
     with pytest.raises(treadle.UsageError) as caught:
         train("run", state=state)
     assert str(caught.value).startswith(f"{said}, which cannot be saved")
+
+
+def test_so_is_what_a_hook_cannot_save():
+    class Stopper(Agent):
+        def __call__(self, step): ...
+
+        def load_state_dict(self, state): ...
+
+    with pytest.raises(treadle.UsageError, match=r'^Stopper.state_dict\(\)\["memory"\]\[0\].second is a Env'):
+        train("run", hooks=Stopper())

@@ -86,12 +86,18 @@ def _is_code(value: Any) -> bool:
 
 
 @contextmanager
-def unsavable_named(state: Mapping[str, Any]) -> Iterator[None]:
-    """What cannot be saved is named as the program would write it, and not by its place in a checkpoint."""
+def unsavable_named(state: Mapping[str, Any], hooks: Mapping[str, Any], data: Any) -> Iterator[None]:
+    """What cannot be saved is named as the program would write it, and not by its place in a checkpoint.
+
+    `hooks` holds their state dicts, each under its class and a number. `data` is what is saved of the data.
+    """
     try:
         yield
     except Unsavable as error:
-        places = _places(state)
+        places = _places("state", state)
+        for hook, saved in hooks.items():
+            places += _places(f"{hook.split()[0]}.state_dict()", saved)
+        places += [("a value in the data's state_dict()", value) for _, value in _places("", data)]
         same = [name for name, value in places if value is error.value]
         # `state_dict` may give copies.
         alike = [name for name, value in places if ".state_dict()" in name and _kind(value) == _kind(error.value)]
@@ -104,10 +110,9 @@ def _kind(value: Any) -> Any:
     return type(value), isinstance(value, np.ndarray) and value.dtype
 
 
-def _places(state: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """All that the state holds, the outermost first."""
-    places: list[tuple[str, Any]] = [("state", state)]
-    seen = {id(state)}
+def _places(root: str, whole: Any) -> list[tuple[str, Any]]:
+    """All that it holds, by name, the outermost first."""
+    places, seen = [(root, whole)], {id(whole)}
     for name, value in places:
         inside: dict[str, Any] = {}
         if isinstance(value, Mapping):

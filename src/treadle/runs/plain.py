@@ -36,7 +36,7 @@ class Unsavable(UsageError):
 
 
 def _unsavable(value: Any, path: str, why: str) -> Unsavable:
-    error = Unsavable(f"{path[:60]}{'...' * (len(path) > 60)} {why}")
+    error = Unsavable(f"{path[:120]}{'...' * (len(path) > 120)} {why}")
     error.value, error.why = value, why
     return error
 

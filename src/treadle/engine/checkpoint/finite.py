@@ -20,7 +20,7 @@ def count_non_finite(state: State) -> dict[str, int]:
         key: value
         for name, part in parts.items()
         if hasattr(part, "state_dict") and not isinstance(part, nn.Module | Optimizer | type)
-        for key, value in everything(part.state_dict(), name)
+        for key, value in everything(part.state_dict(), name, 1)
     }
     found = inside | parts | state.parameters() | state.named_buffers()
     arrays = {name: each for name, each in found.items() if isinstance(each, np.ndarray) and each.dtype.kind in "fc"}

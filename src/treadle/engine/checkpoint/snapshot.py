@@ -67,7 +67,7 @@ class Snapshot:
             like = is_sharded(tensor) and likes.get(_cut(tensor))
             return self.copies.sharded("state", path, tensor, like) if like else whole(path, tensor)
 
-        with unsavable_named(self._state.values):
+        with unsavable_named(self._state.values, own["hooks"], own["feed"]):
             own = encode(own, "state", partial(copy, self.copies.own))
         return {SHARED: encode(shared, "shared", partial(copy, self.copies.shared)), PER_RANK: self._ranks.gather(own)}
 

@@ -24,7 +24,7 @@ from treadle.recipes.widths.space import Widths, text
 from treadle.recipes.widths.statistics import PARTS, Statistics
 from treadle.recipes.widths.task import SCORING_BATCH, Task
 
-FOR_WEIGHTS = ("init", "batch_size", "accumulate", "clip", "average", "validate", "best", "patience")
+FOR_WEIGHTS = ("init", "batch_size", "accumulate", "clip", "average", "validate", "valid_batches", "best", "patience")
 """These keywords go to the weight trainings, and not to the search's own loop."""
 
 
