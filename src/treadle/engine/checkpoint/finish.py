@@ -172,8 +172,10 @@ class Finish:
             self._saver.release()
             other = self._report(failure) if failure else None
             if not self.untouched and not (isinstance(failure, Changed) and self._undo_rewind()):
+                # A signal may have cut short the work that follows the last step, such as another run.
+                whole = self._progress.finished and not (error and self._signals.number)
                 with suppress(OSError) if failure else nullcontext():
-                    self._status.write("failed" if failure else "finished" if self._progress.finished else "stopped")
+                    self._status.write("failed" if failure else "finished" if whole else "stopped")
         if other:
             raise RuntimeError(other) from error
         if error is None or (self.signal and not failure):
