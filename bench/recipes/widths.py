@@ -51,7 +51,14 @@ def shared(folder, name):
 
 def searched(folder, distribution):
     run = search(
-        Search(**COMMON, distribution=distribution, init=folder / "supernet", jobs=0, run=folder / distribution)
+        Search(
+            **COMMON,
+            distribution=distribution,
+            init=folder / "supernet",
+            jobs=0,
+            finalists=1,
+            run=folder / distribution,
+        )
     )
     return path_of(run)
 
@@ -77,7 +84,7 @@ def by_replica(folder, name, optimizer, number):
 
     def score(step):
         if step.number in lengths:
-            losses[step.number] = answers(replica.network, path, task.images.valid, precision)[:, 0].mean().item()
+            losses[step.number] = answers(replica.network, [path], task.images.valid, precision)[0, :, 0].mean().item()
 
     replica.train(max(lengths), precision=precision, hooks=[score])
     return losses

@@ -35,7 +35,7 @@ def main(folder):
     def by_replica(steps, images, path):
         replica = Replica(task, weights, path)
         replica.train(steps, precision=precision)
-        answers(replica.network, path, held_out(task, range(images)), precision)
+        answers(replica.network, [path], held_out(task, range(images)), precision)
 
     def seconds(score, *arguments):
         path, start = SPACE.fit(SPACE.draw(next(seeds), 0.25), BUDGET), time.perf_counter()

@@ -24,7 +24,7 @@ from treadle.recipes.cells.task import Task
 from treadle.trees import tensors_in
 
 TINY = "--data bars.npz --channels 2 --layers 3 --batch-size 8 --precision fp32 --device cpu --quiet"
-SEARCH, TRAIN = f"cells search {TINY} --nodes 2", f"cells train {TINY}"
+SEARCH, TRAIN = f"cells search {TINY} --nodes 2 --finalists 1", f"cells train {TINY}"
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 KILLED_AT_STEP_6 = """
 import os, signal, sys, time

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 SIMULATED = "simulator.cuda" in sys.modules
 simulated_only = pytest.mark.skipif(not SIMULATED, reason="needs the simulator")
@@ -62,3 +63,19 @@ def memory_limit(more):
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operators that wait for the device."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return operator(*args, **kwargs or {})
+        except RuntimeError:
+            self.count += 1
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return operator(*args, **kwargs or {})

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from gpu.devices import Waits
 from hf_models import outcome, own_loss, padded, tiny
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import treadle
 from treadle.hf.families import IS_KNOWN_VERSION
@@ -31,22 +31,6 @@ def test_the_gradients_are_the_padded_batchs(family, task, settings, most):
     largest = max(gradient.abs().max().item() for gradient in own[1].values())
     torch.testing.assert_close(ours[:2], own[:2], rtol=1e-3, atol=1e-3 * largest)
     assert ours[2] < most * own[2]
-
-
-class Waits(TorchDispatchMode):
-    """Counts the operators that wait for the device."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return operator(*args, **kwargs or {})
-        except RuntimeError:
-            self.count += 1
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return operator(*args, **kwargs or {})
 
 
 def test_it_waits_once_for_the_lengths():

@@ -21,10 +21,11 @@ CELLS = "--layers 3 --batch-size 8 --train-size 96 --valid-size 8 --epochs 1"
 RECIPES = {
     "classify": "classify --width 4 --batch-size 16 --steps 6 --valid-size 32",
     "classify resnet": "classify --model resnet20 --batch-size 16 --steps 6 --valid-size 32",
-    "cells search": f"cells search {CELLS} --channels 8 --nodes 1",
+    "cells search": f"cells search {CELLS} --channels 8 --nodes 1 --finalists 2 --final-steps 5",
     "cells train": f"cells train {CELLS} --channels 8 --auxiliary 0 --batch-size 16",
     "widths": "widths search --blocks 1 --batch-size 8 --train-size 48 --valid-size 16 --calibration 16 "
-    "--ratios 0.25 0.5 --shared-epochs 1 --optimizer sgd --epochs 1 --search-batch 8 --samples 2 --jobs 0",
+    "--ratios 0.25 0.5 --shared-epochs 1 --optimizer sgd --epochs 1 --search-batch 8 --samples 2 --jobs 0 "
+    "--finalists 2",
     "sequence": "sequence train --data text.txt --widths 16 --io-sizes 16 --boundaries 8 --batch-size 4 --steps 6",
     "driving": "driving train --data town --angles 0 --conv.channels 2 2 --conv.kernels 5 3 --conv.strides 4 4 "
     "--conv.dropouts 0 0 --conv-fc.neurons 8 --conv-fc.dropouts 0 --perception-size 8 --speed-fc.neurons 8 "
@@ -60,7 +61,7 @@ def before_each_step(monkeypatch, hook):
 def test_a_recipe_does_not_wait_needs_no_float64_and_resumes(recipe, monkeypatch):
     def watch(loop, step):
         seen.append((loop.device.type, step.number))
-        # A search scores its candidates and reads the scores at each step.
+        # A step of the logits needs the scores of its paths.
         trains = recipe != "widths" or "distribution" not in loop.state
         torch.cuda.set_sync_debug_mode("error" if step.number == 3 and trains else "default")
         if stops and step.number == 4:

@@ -21,7 +21,7 @@ def train(words, run="run"):
     "words",
     [
         f"cells train {CELLS} --train-size 20",
-        f"cells search {CELLS} --nodes 1 --train-size 40",
+        f"cells search {CELLS} --nodes 1 --train-size 40 --finalists 2",
         f"widths train {WIDTHS} --train-size 20",
     ],
 )
@@ -32,7 +32,7 @@ def test_twenty_samples_give_two_whole_batches_of_eight(words):
 
 def test_a_search_drops_batches_of_its_weight_trainings_alone():
     words = f"widths search {WIDTHS} --train-size 20 --shared-epochs 1 --samples 2 --jobs 1 --search-batch 12"
-    run = train(f"{words} --epochs 1 --drop-last --micro-batch-size auto")
+    run = train(f"{words} --finalists 2 --epochs 1 --drop-last --micro-batch-size auto")
     assert (run.step, treadle.open("run/shared").step) == (2, 2)
 
 

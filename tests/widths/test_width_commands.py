@@ -32,7 +32,7 @@ SPACE = Space((1, 8, 8), 3, 1)
 SETTINGS = {"blocks": 1, "batch_size": 16, "ratios": [0.25, 1.0], "calibration": 16, "precision": "fp32"}
 SETTINGS |= {"data": "bars.npz", "valid_size": 12, "device": "cpu", "quiet": True}
 TINY = " ".join(f"--{name.replace('_', '-')} {str(value).replace(' ', '')}" for name, value in SETTINGS.items())
-TRAIN, SEARCH = f"widths train {TINY}", f"widths search {TINY} --samples 2 --jobs 2 --job-epochs 1"
+TRAIN, SEARCH = f"widths train {TINY}", f"widths search {TINY} --samples 2 --jobs 2 --job-epochs 1 --finalists 1"
 REPLICAS = f"{SEARCH} --method replicas --shared-epochs 1 --replica-epochs 0.5 --epochs 2"
 KILLED_AT_STEP_6 = """
 import os, signal, sys, time
@@ -232,6 +232,44 @@ def test_one_worker_and_two_give_the_same_search_and_the_shared_weights_stay():
     assert_close(one.weights(), treadle.open("one/shared").weights("best"), rtol=0, atol=0)
 
 
+def test_paths_drawn_once_an_epoch_step_the_logits_on_each_batch_as_a_plain_loop_does(monkeypatch):
+    calls, call = [], Replicas.__call__
+    monkeypatch.setattr(Replicas, "__call__", lambda *given: calls.append((given[1], call(*given))) or calls[-1][1])
+    steps, rows_of = [], Searcher.rows_of
+    monkeypatch.setattr(Searcher, "rows_of", lambda *given: steps.append(rows_of(*given)) or steps[-1])
+    options = {"method": "replicas", "init": Path("supernet"), "replica_epochs": 0.3, "workers": 1, "samples": 2}
+    options |= {"epochs": 3, "search_batch": 4, "draw": "epoch", "jobs": 0, "finalists": 1, "estimator": "plain"}
+    options |= {"loss": "square", "penalty": 0, "alpha_optimizer": "sgd", "alpha_rate": 0.1}
+    options |= {"alpha_momentum": 0.5, "alpha_decay": 0.2, "alpha_patience": 0} | SETTINGS
+    done = search(Search(**options, run=Path("run")))
+    assert (len(calls), done.step) == (1 + 3, 9)  # the uniform widths, and then one set of replicas an epoch
+
+    logits, most = torch.zeros(7, dtype=torch.float64, requires_grad=True), torch.tensor(SPACE.full)
+    sgd = torch.optim.SGD([logits], 0.1, 0.5, weight_decay=0.2)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(sgd, factor=0.95, patience=0)
+    for epoch, (paths, scored) in enumerate(calls[1:]):
+        for rows in steps[3 * epoch : 3 * epoch + 3]:
+            chances = torch.distributions.Binomial(most - 1, logits=logits).log_prob(torch.tensor(paths) - 1.0)
+            sgd.zero_grad()
+            (scored[:, rows, 0].mean(1) * chances.sum(1)).mean().backward()
+            sgd.step()
+        plateau.step(scored[:, :, 0].mean())
+    assert_close(done.weights(name="distribution")["logits"][:, 0], logits.detach())
+
+    stop = [lambda step: step.number == 4 and signal.raise_signal(signal.SIGINT)]
+    with pytest.raises(KeyboardInterrupt):
+        search(Search(**options, run=Path("cut")), stop)
+    assert main(["resume", "cut"]) == 0
+    assert_same_search(treadle.open("cut"), done)
+    assert len(calls) == 2 * (1 + 3)
+
+
+def test_the_logits_rate_falls_when_their_patience_ends():
+    options = SETTINGS | {"init": Path("supernet"), "epochs": 4, "jobs": 0, "finalists": 1, "alpha_rate": 1}
+    done = search(Search(**options, alpha_patience=1, run=Path("run")), distribution=Always(SPACE.full))
+    assert column(done, "epoch/lr") == [1, 1, 1, 0.95]
+
+
 def test_a_replica_inherits_nothing_from_the_one_before():
     settings = Search(**SETTINGS, method="replicas", workers=1)
     task = Task(settings)
@@ -248,7 +286,9 @@ def test_a_replica_is_scored_with_the_statistics_of_its_last_weights(path):
     replica.train(2)
     reference = extract(replica.network, path)
     torch.optim.swa_utils.update_bn(task.calibration, reference)
-    assert_close(answers(replica.network, path, (x, y), "fp32")[:, 0].mean().float(), F.cross_entropy(reference(x), y))
+    assert_close(
+        answers(replica.network, [path], (x, y), "fp32")[0, :, 0].mean().float(), F.cross_entropy(reference(x), y)
+    )
 
 
 def test_a_path_from_the_users_distribution_is_checked():
@@ -258,7 +298,7 @@ def test_a_path_from_the_users_distribution_is_checked():
 
 def test_a_uniform_path_scores_exactly_on_the_measured_curve():
     options = {"method": "replicas", "shared_epochs": 0, "epochs": 1, "search_batch": 6, "workers": 1, "jobs": 0}
-    done = search(Search(**SETTINGS, **options, run=Path("run")), distribution=Always(SPACE.uniform(0.25)))
+    done = search(Search(**SETTINGS, **options, finalists=1, run=Path("run")), distribution=Always(SPACE.uniform(0.25)))
     assert column(done, "search/total") == pytest.approx([0.1, 0.1], abs=1e-5)
     assert path_of(done) == SPACE.uniform(0.25)
 
@@ -334,6 +374,7 @@ def test_a_fatal_error_reaches_the_report():
 def test_the_papers_settings_reach_its_jobs():
     settings = recipe_settings("widths search", {"preset": "paper"})
     assert (settings.objective, settings.share, settings.epochs, settings.alpha_rate) == ("uniform", None, 1000, 0.5)
+    assert (settings.draw, settings.search_batch, settings.finalists) == ("epoch", settings.batch_size, 1)
     assert settings.training(epochs=settings.job_epochs) == recipe_settings("widths train", {"preset": "paper"})
 
 
@@ -342,6 +383,8 @@ def test_the_papers_settings_reach_its_jobs():
     [
         (f"{SEARCH} --budget 0.001", "no network fits --budget 0.001"),
         (f"{SEARCH} --budget 25", "--budget is a share"),
+        (f"{SEARCH} --finalists 0", "--finalists must be from 1 to 64"),
+        (f"{SEARCH} --alpha-momentum 1", "--alpha-momentum must be from 0"),
         (f"{SEARCH} --samples 1", "--samples must be from 2"),
         (f"{SEARCH} --estimator enumerate", "needs --distribution categorical"),
         (f"{SEARCH} --parts 13", "at most the 12 held-out"),

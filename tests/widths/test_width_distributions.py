@@ -10,11 +10,16 @@ from torch.testing import assert_close
 
 from treadle import UsageError
 from treadle.recipes.widths import distributions
-from treadle.recipes.widths.distributions import Binomial, Categorical, Multinomial, estimate, named
+from treadle.recipes.widths.distributions import Binomial, Categorical, Multinomial, named
 from treadle.recipes.widths.objectives import against_uniform, over_budget, squared
 from treadle.recipes.widths.space import Space
 
 RATIOS = [0.25, 0.5, 0.75, 1]
+
+
+def estimate(distribution, losses_of, samples, estimator):
+    draws = distributions.draw(distribution, samples, estimator)
+    return distributions.estimate(distribution, draws, losses_of(draws["paths"]), estimator)
 
 
 class Toy(Space):

@@ -9,15 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import treadle
+from treadle.recipes.cells import choosing
 from treadle.recipes.cells.architect import beta_penalty, first_order_loss, second_order_loss, weights_of
 from treadle.recipes.cells.derivation import derive_genotype
 from treadle.recipes.cells.descent import Calendar, weight_optimizer
 from treadle.recipes.cells.drawing import search_section
 from treadle.recipes.cells.genotype import Genotype
 from treadle.recipes.cells.outputs import write_outputs
+from treadle.recipes.cells.parsing import parse_genotype
 from treadle.recipes.cells.settings import Search
 from treadle.recipes.cells.supernet import Supernet
 from treadle.recipes.cells.task import Batch, Task, scores
+from treadle.recipes.finals import remove_trainings
+
+CHOSEN = "search/genotype"
 
 
 def supernet_for(settings: Search, inputs: int, classes: int) -> Supernet:
@@ -86,12 +91,14 @@ class Searcher:
 
 
 def search(settings: Search) -> "treadle.Run":
+    settings = settings.settled()
     searcher = Searcher(Task.load(settings))
     with searcher.loop() as loop:
 
         def publish() -> None:
             section = search_section(searcher.state["trace"], searcher.model.alphas.detach())
-            write_outputs(loop, searcher.derive(), section)
+            chosen = loop.run.metrics.get(CHOSEN)
+            write_outputs(loop, parse_genotype(chosen) if chosen else searcher.derive(), section)
 
         loop.say(f"{sum(map(torch.numel, weights_of(searcher.model).values())):,} weights")
         for step in loop:
@@ -100,6 +107,12 @@ def search(settings: Search) -> "treadle.Run":
                 loop.say(f"epoch {step.epoch}: {searcher.close_epoch(step)}")
                 publish()
         publish()  # a resume may have cut the files back, or an average replaced the logits
+        if settings.finalists != 1 and CHOSEN not in loop.run.metrics:
+            winner = choosing.chosen(loop, searcher.task, choosing.offers(searcher.model.alphas, settings))
+            loop.record({CHOSEN: str(winner.network)})
+            loop.say(f"Chose {winner.origin}: {winner.network}")
+            publish()
+    remove_trainings(loop)
     return loop.run
 
 

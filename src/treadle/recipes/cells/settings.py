@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from treadle import UsageError, vision
 from treadle.recipes.bounds import Bounded
 from treadle.recipes.cells.genotype import MAX_NODES
+from treadle.recipes.finals import Finals
 from treadle.recipes.training import Training
 
 MAX_SIDE, MAX_CLASSES = 4096, 1_000_000
@@ -72,9 +73,10 @@ class Shared(Training):
 
 
 @dataclass(kw_only=True)
-class Search(Shared):
+class Search(Shared, Finals):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "paper": {"data": "cifar10", "channels": 16, "layers": 8, "epochs": 50, "batch_size": 64, "order": 2}
+        | {"finalists": 1}
     }
 
     channels: int = 8

@@ -1,4 +1,4 @@
-"""One update of a slimmable network's weights, over a list of paths."""
+"""The optimizers, and the loss of a slimmable network over a list of paths."""
 
 from collections.abc import Mapping
 
@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.recipes.widths.network import Slimmable
-from treadle.recipes.widths.settings import Weights
+from treadle.recipes.widths.settings import Search, Weights
 from treadle.recipes.widths.space import Widths
 from treadle.recipes.widths.task import Batch
 
 DECAYS = {"adamw": 0.05, "sgd": 4e-5}
+LOGIT_MOMENTA, LOGIT_DECAYS = {"adam": 0.8, "sgd": 0.9}, {"adam": 0, "sgd": 4e-5}
 
 
 def weight_optimizer(network: Slimmable, settings: Weights) -> torch.optim.Optimizer:
@@ -19,6 +20,15 @@ def weight_optimizer(network: Slimmable, settings: Weights) -> torch.optim.Optim
     if settings.optimizer == "sgd":
         return torch.optim.SGD(network.parameters(), settings.rate, settings.momentum, weight_decay=decay)
     return torch.optim.AdamW(network.parameters(), settings.rate, (settings.momentum, 0.99), weight_decay=decay)
+
+
+def logit_optimizer(logits: Tensor, settings: Search) -> torch.optim.Optimizer:
+    kind = settings.alpha_optimizer
+    momentum = LOGIT_MOMENTA[kind] if settings.alpha_momentum is None else settings.alpha_momentum
+    decay = LOGIT_DECAYS[kind] if settings.alpha_decay is None else settings.alpha_decay
+    if kind == "sgd":
+        return torch.optim.SGD([logits], settings.alpha_rate, momentum, weight_decay=decay)
+    return torch.optim.Adam([logits], settings.alpha_rate, (momentum, 0.95), weight_decay=decay)
 
 
 def score(network: Slimmable, batch: Batch, paths: Mapping[str, Widths]) -> dict[str, Tensor]:

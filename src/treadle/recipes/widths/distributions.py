@@ -1,8 +1,8 @@
 """Distributions over paths, and estimates of the gradient of a path's expected loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,14 @@ from torch import Tensor, nn
 
 from treadle.recipes.widths.space import STAGES, Space, Widths
 
-Losses = Callable[[list[Widths]], Tensor]
+
+class Draws(TypedDict):
+    """Paths, with what `estimate` needs to know of how they were drawn."""
+
+    paths: list[Widths]
+    scores: list[Tensor]
+    """The gradient of each path's log-probability, at the logits that it was drawn with."""
+    expected: Tensor
 
 
 class Distribution(nn.Module):
@@ -38,6 +45,10 @@ class Distribution(nn.Module):
     def probabilities(self) -> Tensor:
         return self.logits.detach().cpu().softmax(1)
 
+    def expected(self) -> Tensor:
+        """What `sample` subtracts from a draw to give its gradient. It is needed once the logits have moved on."""
+        return torch.zeros_like(self.logits)
+
     def entropy(self) -> Tensor | None:
         """Of each row, in nats."""
         return torch.special.entr(self.probabilities()).sum(1)
@@ -63,10 +74,10 @@ class Binomial(Distribution):
 
     def sample(self) -> tuple[Widths, Tensor]:
         widths = 1 + torch.binomial(self.trials, self.probabilities())
-        return self._path(widths), widths - self._means()
+        return self._path(widths), widths - self.expected()
 
     def mode(self) -> Widths:
-        return self._path(self._means().round())
+        return self._path(self.expected().round())
 
     def chances(self) -> list[dict[str, float]]:
         law = torch.distributions.Binomial(self.trials, self.probabilities(), validate_args=False)
@@ -75,7 +86,7 @@ class Binomial(Distribution):
             {str(n + 1): row[n] for n in range(int(most) + 1)} for row, most in zip(table, self.trials, strict=True)
         ]
 
-    def _means(self) -> Tensor:
+    def expected(self) -> Tensor:
         return 1 + self.trials * self.probabilities()
 
     def _path(self, widths: Tensor) -> Widths:
@@ -97,12 +108,15 @@ class Categorical(OfRatios):
     def __init__(self, space: Space, ratios: Sequence[float]) -> None:
         super().__init__(space, ratios, _layers(space))
 
+    def expected(self) -> Tensor:
+        return self.probabilities()
+
     def picks(self) -> Tensor:
         return torch.multinomial(self.probabilities(), 1)[:, 0]
 
     def sample(self) -> tuple[Widths, Tensor]:
         picks = self.picks()
-        return self.path(picks), F.one_hot(picks, len(self.ratios)) - self.probabilities()
+        return self.path(picks), F.one_hot(picks, len(self.ratios)) - self.expected()
 
     def mode(self) -> Widths:
         return self.path(self.probabilities().argmax(1))
@@ -115,13 +129,16 @@ class Multinomial(OfRatios):
         super().__init__(space, ratios, ["Alphas"])
         self.depth = len(space.full)
 
+    def expected(self) -> Tensor:
+        return self.depth * self.probabilities()
+
     def sample(self) -> tuple[Widths, Tensor]:
         picks = torch.multinomial(self.probabilities()[0], self.depth, replacement=True)
         counts = picks.bincount(minlength=len(self.ratios))
-        return self.path(picks.sort().values), counts - self.depth * self.probabilities()
+        return self.path(picks.sort().values), counts - self.expected()
 
     def mode(self) -> Widths:
-        counts = (self.depth * self.probabilities()[0]).long()
+        counts = self.expected()[0].long()
         counts[: self.depth - int(counts.sum())] += 1
         return self.path(torch.repeat_interleave(counts))
 
@@ -136,24 +153,27 @@ def named(kind: str, space: Space, ratios: Sequence[float]) -> Distribution:
     return (Categorical if kind == "categorical" else Multinomial)(space, ratios)
 
 
-def estimate(distribution: Distribution, losses_of: Losses, samples: int, estimator: str) -> Tensor:
-    """An unbiased estimate of the gradient of the expected loss, from paths that are drawn now."""
+def draw(distribution: Distribution, samples: int, estimator: str) -> Draws:
+    """To enumerate, each sample comes with every ratio in each of its layers."""
+    if estimator != "enumerate":
+        paths, scores = zip(*(distribution.sample() for _ in range(samples)), strict=True)
+        return Draws(paths=list(paths), scores=list(scores), expected=distribution.expected())
+    assert isinstance(distribution, Categorical)
+    varied = [
+        distribution.path(picks.index_fill(0, torch.tensor(layer), pick))
+        for picks in (distribution.picks() for _ in range(samples))
+        for layer, pick in product(*map(range, distribution.logits.shape))
+    ]
+    return Draws(paths=varied, scores=[], expected=distribution.expected())
+
+
+def estimate(distribution: Distribution, draws: Draws, losses: Tensor, estimator: str) -> Tensor:
+    """The gradient of the expected loss. The estimate is unbiased if the logits have not moved since the draws."""
     if estimator == "enumerate":
-        assert isinstance(distribution, Categorical)
-        return _enumerated(distribution, losses_of, samples)
-    paths, scores = zip(*(distribution.sample() for _ in range(samples)), strict=True)
-    losses = losses_of(list(paths))
+        probabilities = distribution.probabilities()
+        losses = losses.view(-1, *probabilities.shape).mean(0)
+        return probabilities * (losses - (probabilities * losses).sum(1).mean())
     if estimator == "leave-one-out":
-        losses = losses - (losses.sum() - losses) / (samples - 1)
-    return (losses[:, None, None] * torch.stack(scores)).mean(0)
-
-
-def _enumerated(distribution: Categorical, losses_of: Losses, samples: int) -> Tensor:
-    probabilities = distribution.probabilities()
-    paths = []
-    for _ in range(samples):
-        picks = distribution.picks()
-        for layer, pick in product(*map(range, probabilities.shape)):
-            paths.append(distribution.path(picks.index_fill(0, torch.tensor(layer), pick)))
-    losses = losses_of(paths).view(samples, *probabilities.shape).mean(0)
-    return probabilities * (losses - (probabilities * losses).sum(1).mean())
+        losses = losses - (losses.sum() - losses) / (len(losses) - 1)
+    scores = torch.stack(draws["scores"]) + (draws["expected"] - distribution.expected())
+    return (losses[:, None, None] * scores).mean(0)

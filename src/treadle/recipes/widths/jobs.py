@@ -28,7 +28,7 @@ class Jobs:
             for number, path in enumerate(paths, 1)
         ]
 
-    def of_finalists(self, paths: Mapping[str, Widths]) -> list[dict[str, Any]]:
+    def of_result(self, paths: Mapping[str, Widths]) -> list[dict[str, Any]]:
         run = self._run
         return [self._submit(f"step{run.step}-{kind}", kind, run.info["epoch"], path) for kind, path in paths.items()]
 

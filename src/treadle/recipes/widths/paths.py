@@ -69,6 +69,6 @@ def path_of(run: "treadle.Run") -> Widths:
         if not run.config["path"]:
             raise UsageError(f"{run.path} trained several widths: choose one, as in treadle widths export --path 0.5")
         return read_path(run.config["path"][0], space_of(run))
-    if run.status != "finished":
+    if run.status != "finished" or FOUND not in run.metrics:
         raise UsageError(f"the search {run.path} has not finished; continue it with treadle resume")
     return read_path(run.metrics[FOUND], space_of(run))

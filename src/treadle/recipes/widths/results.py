@@ -12,7 +12,7 @@ from treadle.recipes.widths.pages import layer_rows
 from treadle.recipes.widths.paths import JOBS, folder_of, read_path, space_of
 
 SUMMARY = "outputs/summary.json"
-FINALISTS = ("found", "uniform", "random")
+COMPARED = ("found", "uniform", "random")
 SCORES = ("train/loss", "train/accuracy", "valid/loss", "valid/accuracy", "test/accuracy")
 
 
@@ -78,9 +78,9 @@ def save_section(run: "treadle.Run") -> None:
         )
 
     section = treadle.Section("Paths", order=1)
-    finalists = [job for job in jobs if job["kind"] in FINALISTS]
-    if finalists:
-        section.table(map(job_row, finalists), title="The found path, and others of its cost")
+    compared = [job for job in jobs if job["kind"] in COMPARED]
+    if compared:
+        section.table(map(job_row, compared), title="The found path, and others of its cost")
     method = run.config["method"]
     points = {f"modes, by {method}": _points([each | each["mode"] for each in epochs], "accuracy")}
     for kind in dict.fromkeys(job["kind"] for job in jobs):
@@ -92,9 +92,9 @@ def save_section(run: "treadle.Run") -> None:
         y="held-out accuracy",
         title="Accuracy against cost" + (f" (the budget is {summary['budget']:,} MACs)" if summary["budget"] else ""),
     )
-    rows = [*(job_row(job) for job in jobs if job not in finalists), *map(epoch_row, epochs)]
+    rows = [*(job_row(job) for job in jobs if job not in compared), *map(epoch_row, epochs)]
     section.table(sorted(rows, key=lambda each: each["epoch"]), title="Epochs and their jobs").save(run)
-    paths = {entry["kind"]: read_path(entry["path"], space) for entry in finalists}
+    paths = {entry["kind"]: read_path(entry["path"], space) for entry in compared}
     treadle.Section("Network", order=3).table(layer_rows(space, paths)).save(run)
 
 

@@ -28,16 +28,18 @@ FOR_REPLICAS = (
 )
 
 
-def answers(network: Slimmable, path: Widths, batch: Batch, precision: Any, **keywords: Any) -> Tensor:
-    logits = treadle.predict(
-        network,
-        lambda network, x: network(x, path),
-        batch[0],
-        batch_size=SCORING_BATCH,
-        precision=precision,
-        **keywords,
-    )
-    return torch.stack([F.cross_entropy(logits, batch[1], reduction="none"), logits.argmax(1) == batch[1]], 1).double()
+def answers(network: Slimmable, paths: Sequence[Widths], batch: Batch, precision: Any, **keywords: Any) -> Tensor:
+    """They stay on the device until the last is there, since each read makes the host wait."""
+    kept = []
+
+    def keep(network: Slimmable, part: Batch) -> None:
+        x, labels = part
+        each = (network(x, path) for path in paths)
+        pairs = [(F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels) for logits in each]
+        kept.append(torch.stack([torch.stack(pair, 1) for pair in pairs]))
+
+    treadle.predict(network, keep, batch, batch_size=SCORING_BATCH, precision=precision, **keywords)
+    return torch.cat(kept, 1).cpu().double()
 
 
 def held_out(task: Task, rows: Sequence[int]) -> Batch:
@@ -52,7 +54,7 @@ class Recalibrated:
 
     def __call__(self, paths: Sequence[Widths], rows: Sequence[int]) -> Tensor:
         batch, keywords = held_out(self._task, rows), self._task.settings.scoring_keywords()
-        return torch.stack([answers(self._network, path, batch, self._precision, **keywords) for path in paths])
+        return answers(self._network, paths, batch, self._precision, **keywords)
 
     def close(self) -> None:
         pass
@@ -118,9 +120,8 @@ def _on_one_thread(
     try:
         replica = Replica(task, safetensors.torch.load(weights), path)
         replica.train(steps, precision=precision, device=device)
-        return answers(
-            replica.network, path, held_out(task, rows), precision, **task.settings.scoring_keywords()
-        ).tolist()
+        batch, keywords = held_out(task, rows), task.settings.scoring_keywords()
+        return answers(replica.network, [path], batch, precision, **keywords)[0].tolist()
     finally:
         torch.set_num_threads(threads)
 

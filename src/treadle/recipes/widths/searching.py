@@ -13,11 +13,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import treadle
 from treadle import UsageError
-from treadle.recipes.widths import distributions, objectives, results, training
-from treadle.recipes.widths.distributions import Distribution
+from treadle.recipes.finals import remove_trainings
+from treadle.recipes.widths import choosing, distributions, objectives, results, training
+from treadle.recipes.widths.descent import logit_optimizer
+from treadle.recipes.widths.distributions import Distribution, Draws
 from treadle.recipes.widths.jobs import Jobs
 from treadle.recipes.widths.network import Slimmable
-from treadle.recipes.widths.paths import FOUND, JOBS, SEARCH, SHARED, folder_of
+from treadle.recipes.widths.paths import FOUND, JOBS, SEARCH, SHARED, folder_of, read_path
 from treadle.recipes.widths.scorers import Recalibrated, Replicas
 from treadle.recipes.widths.settings import Search
 from treadle.recipes.widths.space import Widths, text
@@ -26,6 +28,8 @@ from treadle.recipes.widths.task import SCORING_BATCH, Task
 
 FOR_WEIGHTS = ("init", "batch_size", "accumulate", "clip", "average", "validate", "valid_batches", "best", "patience")
 """These keywords go to the weight trainings, and not to the search's own loop."""
+UNSTORED = {"drop_last": False, "draw": "step", "alpha_patience": 2}
+"""A search that was stored without these settings had these values, so the config leaves them out."""
 
 
 class Searcher:
@@ -39,20 +43,18 @@ class Searcher:
         torch.manual_seed(settings.seed)
         self.model = task.network(task.uniform.values() if settings.method == "replicas" else ())
         self.distribution = distribution or distributions.named(settings.distribution, task.space, settings.ratios)
-        logits, rate = [self.distribution.logits], settings.alpha_rate
-        self.optimizer = (
-            torch.optim.SGD(logits, rate, momentum=0.9, weight_decay=4e-5)
-            if settings.alpha_optimizer == "sgd"
-            else torch.optim.Adam(logits, rate, betas=(0.8, 0.95))
-        )
+        self.optimizer = logit_optimizer(self.distribution.logits, settings)
         self.state: dict[str, Any] = {
             "model": self.model,
             "distribution": self.distribution,
             "optimizer": self.optimizer,
-            "plateau": ReduceLROnPlateau(self.optimizer, factor=0.95, patience=2, min_lr=training.LEAST_RATE),
+            "plateau": ReduceLROnPlateau(
+                self.optimizer, factor=0.95, patience=settings.alpha_patience, min_lr=training.LEAST_RATE
+            ),
             "started": f"{datetime.now(UTC):%Y%m%d-%H%M%S}",
             "first_logits": self.distribution.logits.tolist(),
             "uniform": None,  # the uniform widths' answers on all held-out images
+            "drawn": None,  # with --draw epoch, this epoch's draws and their answers on all held-out images
             "batches": [],  # this epoch's records
             "epochs": [],
             "jobs": [],
@@ -63,8 +65,10 @@ class Searcher:
         keywords = settings.keywords(SEARCH)
         keywords["config"] |= {name: keywords.pop(name, None) for name in FOR_WEIGHTS}
         keywords.pop("micro_batch_size", None)
-        if keywords.pop("drop_last"):  # a search that was stored without this setting has not changed
-            keywords["config"]["drop_last"] = True
+        keywords["config"]["drop_last"] = keywords.pop("drop_last")
+        for name, value in UNSTORED.items():
+            if keywords["config"][name] == value:
+                del keywords["config"][name]
         keywords["config"] |= self.task.config | {"law": type(self.distribution).__name__}
         # The loop's own data is only places, so the images are compared here.
         keywords["config"]["pixel_sums"] = [
@@ -124,21 +128,32 @@ class Searcher:
         curve = zip(costs, self.state["uniform"][:, rows, 0].mean(1).tolist(), strict=True)
         return objectives.against_uniform(cross_entropy, macs, curve)
 
+    def scored(self, scorer: Recalibrated | Replicas, rows: list[int]) -> tuple[Draws, list[Widths], Tensor]:
+        """The step's draws, their networks, and those networks' answers on the step's images."""
+        settings, state = self.settings, self.state
+        if state["drawn"]:
+            draws, answers = state["drawn"]
+            return draws, list(map(self.network_for, draws["paths"])), answers[:, rows]
+        draws = distributions.draw(self.distribution, settings.samples, settings.estimator)
+        paths = list(map(self.network_for, draws["paths"]))
+        distinct = {path: n for n, path in enumerate(dict.fromkeys(paths))}
+        answers = scorer(list(distinct), rows if settings.draw == "step" else range(self.held_out))
+        answers = answers[[distinct[path] for path in paths]]
+        if settings.draw == "step":
+            return draws, paths, answers
+        state["drawn"] = [draws, answers]
+        return draws, paths, answers[:, rows]
+
     def advance(self, step: "treadle.Step", scorer: Recalibrated | Replicas) -> dict[str, Any]:
-        """Draw paths, score them on the step's images, and step the logits. Returns the step's record."""
+        """Score paths on the step's images, and step the logits. Returns the step's record."""
         rows, tried = self.rows_of(step), []
-
-        def losses_of(drawn: list[Widths]) -> Tensor:
-            paths = list(map(self.network_for, drawn))
-            distinct = list(dict.fromkeys(paths))
-            scores = dict(zip(distinct, scorer(distinct, rows).mean(1).tolist(), strict=True))
-            for path in paths:
-                (cross_entropy, accuracy), macs = scores[path], self.task.space.macs(path)
-                parts = self.total(cross_entropy, macs, rows), cross_entropy, macs / self.baseline, accuracy
-                tried.append({"widths": text(path)} | dict(zip(PARTS, parts, strict=True)))
-            return torch.tensor([each["total"] for each in tried], dtype=torch.float64)
-
-        gradient = distributions.estimate(self.distribution, losses_of, self.settings.samples, self.settings.estimator)
+        draws, paths, answers = self.scored(scorer, rows)
+        for path, (cross_entropy, accuracy) in zip(paths, answers.mean(1).tolist(), strict=True):
+            macs = self.task.space.macs(path)
+            parts = self.total(cross_entropy, macs, rows), cross_entropy, macs / self.baseline, accuracy
+            tried.append({"widths": text(path)} | dict(zip(PARTS, parts, strict=True)))
+        losses = torch.tensor([each["total"] for each in tried], dtype=torch.float64)
+        gradient = distributions.estimate(self.distribution, draws, losses, self.settings.estimator)
         self.distribution.logits.grad = gradient.to(self.distribution.logits)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -166,12 +181,21 @@ class Searcher:
             ]
         return list(map(self.network_for, drawn))
 
-    def finalists(self) -> dict[str, Widths]:
-        """The mode, scaled to the budget if there is one, and a uniform and a random path of its cost."""
-        space, mode = self.task.space, tuple(self.distribution.mode())
-        macs = self.budget or space.macs(mode)
+    def found(self, loop: "treadle.Loop") -> Widths:
+        """The winner among the finalists. They are trained once, and the run then keeps its choice."""
+        space = self.task.space
+        if FOUND in loop.run.metrics:
+            return read_path(loop.run.metrics[FOUND], space)
+        offered = choosing.offers(self.distribution, space, self.budget, self.settings.seed)
+        path = choosing.chosen(loop, self.task, self.settings, offered).network
+        loop.record({FOUND: text(path), "search/found_macs": space.macs(path)})
+        return path
+
+    def with_rivals(self, found: Widths) -> dict[str, Widths]:
+        """The found path, and a uniform and a random one of its cost."""
+        space = self.task.space
+        macs = self.budget or space.macs(tuple(self.distribution.mode()))
         drawn = space.draw(treadle.derive(self.settings.seed, "rival"), min(self.settings.ratios))
-        found = space.fit(mode, macs) if self.budget else mode
         return {"found": found, "uniform": space.fit(space.full, macs), "random": space.fit(drawn, macs)}
 
 
@@ -181,15 +205,16 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
             "a search cannot be forked, since it holds other runs. To search anew on its weights, give "
             "--init RUN/shared; to fork their training, use `treadle widths train --fork RUN/shared`"
         )
+    settings = settings.settled()
     searcher = Searcher(settings, distribution)
     task, state = searcher.task, searcher.state
     source = settings.init and searcher.load_shared(settings.init)
 
-    def publish(finalists: Sequence[dict[str, Any]] = ()) -> None:
+    def publish(last_jobs: Sequence[dict[str, Any]] = ()) -> None:
         curve = state["uniform"][:, :, 1].mean(1).tolist()
         uniform = [{"path": text(path), "accuracy": a} for path, a in zip(task.uniform.values(), curve, strict=True)]
         facts = {"budget": searcher.budget, "baseline": searcher.baseline, "uniform": uniform}
-        results.publish(loop.run, facts | {"epochs": state["epochs"], "jobs": [*state["jobs"], *finalists]})
+        results.publish(loop.run, facts | {"epochs": state["epochs"], "jobs": [*state["jobs"], *last_jobs]})
         statistics.plot()
 
     reporter = treadle.Reporter()
@@ -214,11 +239,11 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
                     state["epochs"].append(searcher.close_epoch(step, scorer))
                     statistics.record_epoch(state["epochs"][-1], state["batches"])
                     state["batches"].clear()
+                    state["drawn"] = None
                 reporter.refresh(publish)  # a search logs no rows that would prompt it
-        finalists = searcher.finalists()
-        if loop.run.metrics.get(FOUND) != text(finalists["found"]):
-            loop.record({FOUND: text(finalists["found"]), "search/found_macs": task.space.macs(finalists["found"])})
-        publish(jobs.of_finalists(finalists))
-        loop.say(f"Found {text(finalists['found'])}: {task.space.macs(finalists['found']):,} MACs.")
+        found = searcher.found(loop)
+        publish(jobs.of_result(searcher.with_rivals(found)))
+        loop.say(f"Found {text(found)}: {task.space.macs(found):,} MACs.")
         loop.say(f"To train it and the other paths: treadle jobs {folder_of(loop.run) / JOBS}")
+    remove_trainings(loop)
     return loop.run

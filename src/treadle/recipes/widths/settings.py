@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from treadle import UsageError
 from treadle.recipes.bounds import Bounded
+from treadle.recipes.finals import Finals
 from treadle.recipes.training import Training
 from treadle.vision import NAMES
 
@@ -107,7 +108,7 @@ class Train(Weights):
 
 
 @dataclass(kw_only=True)
-class Search(Weights):
+class Search(Weights, Finals):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "paper": _PAPER
         | {
@@ -118,6 +119,9 @@ class Search(Weights):
             "job_epochs": _UNTIL_PATIENCE_ENDS,
             "alpha_optimizer": "sgd",
             "alpha_rate": 0.5,
+            "search_batch": 250,
+            "draw": "epoch",
+            "finalists": 1,
         }
     }
 
@@ -138,13 +142,21 @@ class Search(Weights):
     baseline_ratio: float | None = None
     """The uniform network that the FLOPs ratio is measured against. By default the first of --ratios."""
     samples: int = 5
-    """Paths drawn for each step."""
+    """Paths drawn at a time."""
+    draw: Literal["step", "epoch"] = "step"
+    """Draw new paths for each step of the logits; or once an epoch, and score those on each step's images."""
     estimator: Literal["leave-one-out", "plain", "enumerate"] = "leave-one-out"
     """Subtract the other samples' mean loss; subtract nothing; or, if categorical, try each ratio in each layer."""
     alpha_optimizer: Literal["adam", "sgd"] = "adam"
     """What steps the logits."""
     alpha_rate: float = 0.03
     """The logits' first learning rate."""
+    alpha_momentum: float | None = None
+    """The logits' momentum, by default 0.9; or Adam's first beta, by default 0.8."""
+    alpha_decay: float | None = None
+    """L2 decay of the logits. By default 4e-5 for SGD, and none for Adam."""
+    alpha_patience: int = 2
+    """Epochs with no better mean loss that are let pass. After one more, the logits' rate falls by 5%."""
     search_batch: int | None = None
     """Held-out images for each step. By default 128 for the supernet, and all for replicas."""
     parts: int = 1
@@ -165,8 +177,9 @@ class Search(Weights):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "search_batch", "parts", "job_epochs")
-        self.at_least(0, "penalty", "alpha_rate", "shared_epochs", "replica_epochs")
-        self.below(math.inf, "penalty", "alpha_rate", "shared_epochs", "replica_epochs")
+        self.at_least(0, "penalty", "alpha_rate", "alpha_decay", "alpha_patience", "shared_epochs", "replica_epochs")
+        self.below(math.inf, "penalty", "alpha_rate", "alpha_decay", "shared_epochs", "replica_epochs")
+        self.within(0, 0.999, "alpha_momentum")
         self.within(1 + (self.estimator == "leave-one-out"), MAX_SAMPLES, "samples")
         self.within(0, MAX_JOBS, "jobs")
         for name in ("budget", "baseline_ratio"):

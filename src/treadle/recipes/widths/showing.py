@@ -24,7 +24,7 @@ def show(settings: Show) -> None:
             print(f"{each.name:<12}{each.inputs:>4} -> {each.outputs:<3} stride {each.stride}{each.macs:>14,} MACs")
     if run and recipe_of(run) == SEARCH:
         for job in results.read_summary(run)["jobs"]:
-            if job["kind"] in results.FINALISTS:
+            if job["kind"] in results.COMPARED:
                 outcome = f"{job['test/accuracy']:.2%} on the test set" if "test/accuracy" in job else job["status"]
                 print(f"{job['kind']:<12}{job['macs']:,} MACs, {outcome}")
 
