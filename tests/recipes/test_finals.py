@@ -121,6 +121,11 @@ def test_each_paths_score_is_that_of_a_plain_training_and_the_lowest_wins():
     assert path_of(done) == min(losses, key=losses.get)
 
 
+def test_a_dry_run_tries_two_finalists_for_a_few_steps(capsys):
+    assert main(f"{CELLS} --final-steps 1000 --dry-run --quiet false --run run".split()) == 0
+    assert "2 finalists, in rounds of 3 steps" in capsys.readouterr().out and not Path("run").exists()
+
+
 def test_a_budget_that_only_one_path_fills_needs_no_training():
     assert text(path_of(run(f"{WIDTHS} --budget 1"))) == "16,16,16,32,32,64,64"
     assert "Choosing" not in Path("run/log.txt").read_text()

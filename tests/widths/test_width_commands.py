@@ -238,7 +238,7 @@ def test_paths_drawn_once_an_epoch_step_the_logits_on_each_batch_as_a_plain_loop
     steps, rows_of = [], Searcher.rows_of
     monkeypatch.setattr(Searcher, "rows_of", lambda *given: steps.append(rows_of(*given)) or steps[-1])
     options = {"method": "replicas", "init": Path("supernet"), "replica_epochs": 0.3, "workers": 1, "samples": 2}
-    options |= {"epochs": 3, "search_batch": 4, "draw": "epoch", "jobs": 0, "finalists": 1, "estimator": "plain"}
+    options |= {"epochs": 3, "search_batch": 4, "draw": "epoch", "jobs": 0, "finalists": 1}
     options |= {"loss": "square", "penalty": 0, "alpha_optimizer": "sgd", "alpha_rate": 0.1}
     options |= {"alpha_momentum": 0.5, "alpha_decay": 0.2, "alpha_patience": 0} | SETTINGS
     done = search(Search(**options, run=Path("run")))
@@ -251,7 +251,8 @@ def test_paths_drawn_once_an_epoch_step_the_logits_on_each_batch_as_a_plain_loop
         for rows in steps[3 * epoch : 3 * epoch + 3]:
             chances = torch.distributions.Binomial(most - 1, logits=logits).log_prob(torch.tensor(paths) - 1.0)
             sgd.zero_grad()
-            (scored[:, rows, 0].mean(1) * chances.sum(1)).mean().backward()
+            losses = scored[:, rows, 0].mean(1)
+            ((losses - losses.flip(0)) * chances.sum(1)).mean().backward()
             sgd.step()
         plateau.step(scored[:, :, 0].mean())
     assert_close(done.weights(name="distribution")["logits"][:, 0], logits.detach())

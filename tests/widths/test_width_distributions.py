@@ -18,8 +18,8 @@ RATIOS = [0.25, 0.5, 0.75, 1]
 
 
 def estimate(distribution, losses_of, samples, estimator):
-    draws = distributions.draw(distribution, samples, estimator)
-    return distributions.estimate(distribution, draws, losses_of(draws["paths"]), estimator)
+    paths, scores = distributions.draw(distribution, samples, estimator)
+    return distributions.estimate(distribution, scores, losses_of(paths), estimator)
 
 
 class Toy(Space):

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import treadle
 from treadle.recipes.training import Training
 
-FINALISTS, MAX_FINALISTS = 8, 64
+FINALISTS, MAX_FINALISTS, DRY_STEPS = 8, 64, 3
 LEAST_STEPS = 50
 """After fewer, BatchNorm's running statistics still hold their first values, and a score is noise."""
 FOLDER, RESULTS = "finals", "finalists.json"
@@ -126,6 +126,8 @@ class Trainings(Generic[Network]):
         if len(finalists) == 1:
             return finalists[0]
         steps = self.settings.final_steps or default_steps
+        if self.settings.dry_run:
+            finalists, steps = finalists[:2], min(steps, DRY_STEPS)
         lengths = ", ".join(map(str, round_lengths(len(finalists), steps)))
         self.loop.say(f"Choosing among {len(finalists)} finalists, in rounds of {lengths} steps.")
         ranked = halve(finalists, steps, self._scores)
@@ -149,6 +151,7 @@ class Trainings(Generic[Network]):
     def _trained(self, finalist: Finalist[Network], steps: int) -> dict[str, Any]:
         """In a run of its own, which continues by itself. All in a round have one seed, and so the same batches."""
         settings, search = self.settings, self.loop
+        assert search.run.path, "a command's run always has a folder"
         seed = treadle.derive(settings.seed, "finals", steps)
         trainee = self.build(finalist.network, seed)
         # After an allowed change, no training from before it may be compared with one from after.
@@ -158,7 +161,7 @@ class Trainings(Generic[Network]):
         with treadle.Loop(
             self.train,
             state={"model": trainee.model, "optimizer": trainee.optimizer},
-            run=_folder(search.run) / f"{steps}-{name:016x}",
+            run=search.run.path / FOLDER / f"{steps}-{name:016x}",
             steps=steps,
             seed=seed,
             schedule=treadle.Cosine(warmup=0.1),
@@ -177,12 +180,7 @@ class Trainings(Generic[Network]):
 def remove_trainings(loop: "treadle.Loop") -> None:
     """Once the search has ended, and so has stored its choice."""
     if loop.outputs:
-        shutil.rmtree(_folder(loop.run), ignore_errors=True)
-
-
-def _folder(run: "treadle.Run") -> Path:
-    assert run.path, "a command's run always has a folder"
-    return run.path / FOLDER
+        shutil.rmtree(loop.outputs.parent / FOLDER, ignore_errors=True)
 
 
 def _publish(run: "treadle.Run", outputs: Path, ranked: list[Finalist[Any]]) -> None:

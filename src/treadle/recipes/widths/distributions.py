@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import Any, Self, TypedDict
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +10,8 @@ from torch import Tensor, nn
 
 from treadle.recipes.widths.space import STAGES, Space, Widths
 
-
-class Draws(TypedDict):
-    """Paths, with what `estimate` needs to know of how they were drawn."""
-
-    paths: list[Widths]
-    scores: list[Tensor]
-    """The gradient of each path's log-probability, at the logits that it was drawn with."""
-    expected: Tensor
+Draws = tuple[list[Widths], list[Tensor]]
+"""Paths, and the gradient of each one's log-probability at the logits that drew it."""
 
 
 class Distribution(nn.Module):
@@ -45,10 +39,6 @@ class Distribution(nn.Module):
     def probabilities(self) -> Tensor:
         return self.logits.detach().cpu().softmax(1)
 
-    def expected(self) -> Tensor:
-        """What `sample` subtracts from a draw to give its gradient. It is needed once the logits have moved on."""
-        return torch.zeros_like(self.logits)
-
     def entropy(self) -> Tensor | None:
         """Of each row, in nats."""
         return torch.special.entr(self.probabilities()).sum(1)
@@ -74,10 +64,10 @@ class Binomial(Distribution):
 
     def sample(self) -> tuple[Widths, Tensor]:
         widths = 1 + torch.binomial(self.trials, self.probabilities())
-        return self._path(widths), widths - self.expected()
+        return self._path(widths), widths - self._means()
 
     def mode(self) -> Widths:
-        return self._path(self.expected().round())
+        return self._path(self._means().round())
 
     def chances(self) -> list[dict[str, float]]:
         law = torch.distributions.Binomial(self.trials, self.probabilities(), validate_args=False)
@@ -86,7 +76,7 @@ class Binomial(Distribution):
             {str(n + 1): row[n] for n in range(int(most) + 1)} for row, most in zip(table, self.trials, strict=True)
         ]
 
-    def expected(self) -> Tensor:
+    def _means(self) -> Tensor:
         return 1 + self.trials * self.probabilities()
 
     def _path(self, widths: Tensor) -> Widths:
@@ -108,15 +98,12 @@ class Categorical(OfRatios):
     def __init__(self, space: Space, ratios: Sequence[float]) -> None:
         super().__init__(space, ratios, _layers(space))
 
-    def expected(self) -> Tensor:
-        return self.probabilities()
-
     def picks(self) -> Tensor:
         return torch.multinomial(self.probabilities(), 1)[:, 0]
 
     def sample(self) -> tuple[Widths, Tensor]:
         picks = self.picks()
-        return self.path(picks), F.one_hot(picks, len(self.ratios)) - self.expected()
+        return self.path(picks), F.one_hot(picks, len(self.ratios)) - self.probabilities()
 
     def mode(self) -> Widths:
         return self.path(self.probabilities().argmax(1))
@@ -129,16 +116,13 @@ class Multinomial(OfRatios):
         super().__init__(space, ratios, ["Alphas"])
         self.depth = len(space.full)
 
-    def expected(self) -> Tensor:
-        return self.depth * self.probabilities()
-
     def sample(self) -> tuple[Widths, Tensor]:
         picks = torch.multinomial(self.probabilities()[0], self.depth, replacement=True)
         counts = picks.bincount(minlength=len(self.ratios))
-        return self.path(picks.sort().values), counts - self.expected()
+        return self.path(picks.sort().values), counts - self.depth * self.probabilities()
 
     def mode(self) -> Widths:
-        counts = self.expected()[0].long()
+        counts = (self.depth * self.probabilities()[0]).long()
         counts[: self.depth - int(counts.sum())] += 1
         return self.path(torch.repeat_interleave(counts))
 
@@ -157,17 +141,17 @@ def draw(distribution: Distribution, samples: int, estimator: str) -> Draws:
     """To enumerate, each sample comes with every ratio in each of its layers."""
     if estimator != "enumerate":
         paths, scores = zip(*(distribution.sample() for _ in range(samples)), strict=True)
-        return Draws(paths=list(paths), scores=list(scores), expected=distribution.expected())
+        return list(paths), list(scores)
     assert isinstance(distribution, Categorical)
     varied = [
         distribution.path(picks.index_fill(0, torch.tensor(layer), pick))
         for picks in (distribution.picks() for _ in range(samples))
         for layer, pick in product(*map(range, distribution.logits.shape))
     ]
-    return Draws(paths=varied, scores=[], expected=distribution.expected())
+    return varied, []
 
 
-def estimate(distribution: Distribution, draws: Draws, losses: Tensor, estimator: str) -> Tensor:
+def estimate(distribution: Distribution, scores: list[Tensor], losses: Tensor, estimator: str) -> Tensor:
     """The gradient of the expected loss. The estimate is unbiased if the logits have not moved since the draws."""
     if estimator == "enumerate":
         probabilities = distribution.probabilities()
@@ -175,5 +159,4 @@ def estimate(distribution: Distribution, draws: Draws, losses: Tensor, estimator
         return probabilities * (losses - (probabilities * losses).sum(1).mean())
     if estimator == "leave-one-out":
         losses = losses - (losses.sum() - losses) / (len(losses) - 1)
-    scores = torch.stack(draws["scores"]) + (draws["expected"] - distribution.expected())
-    return (losses[:, None, None] * scores).mean(0)
+    return (losses[:, None, None] * torch.stack(scores)).mean(0)

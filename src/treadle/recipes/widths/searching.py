@@ -16,7 +16,7 @@ from treadle import UsageError
 from treadle.recipes.finals import remove_trainings
 from treadle.recipes.widths import choosing, distributions, objectives, results, training
 from treadle.recipes.widths.descent import logit_optimizer
-from treadle.recipes.widths.distributions import Distribution, Draws
+from treadle.recipes.widths.distributions import Distribution
 from treadle.recipes.widths.jobs import Jobs
 from treadle.recipes.widths.network import Slimmable
 from treadle.recipes.widths.paths import FOUND, JOBS, SEARCH, SHARED, folder_of, read_path
@@ -54,7 +54,7 @@ class Searcher:
             "started": f"{datetime.now(UTC):%Y%m%d-%H%M%S}",
             "first_logits": self.distribution.logits.tolist(),
             "uniform": None,  # the uniform widths' answers on all held-out images
-            "drawn": None,  # with --draw epoch, this epoch's draws and their answers on all held-out images
+            "drawn": None,  # with --draw epoch, this epoch's paths and their answers on all held-out images
             "batches": [],  # this epoch's records
             "epochs": [],
             "jobs": [],
@@ -128,32 +128,28 @@ class Searcher:
         curve = zip(costs, self.state["uniform"][:, rows, 0].mean(1).tolist(), strict=True)
         return objectives.against_uniform(cross_entropy, macs, curve)
 
-    def scored(self, scorer: Recalibrated | Replicas, rows: list[int]) -> tuple[Draws, list[Widths], Tensor]:
-        """The step's draws, their networks, and those networks' answers on the step's images."""
-        settings, state = self.settings, self.state
-        if state["drawn"]:
-            draws, answers = state["drawn"]
-            return draws, list(map(self.network_for, draws["paths"])), answers[:, rows]
-        draws = distributions.draw(self.distribution, settings.samples, settings.estimator)
-        paths = list(map(self.network_for, draws["paths"]))
+    def scored(self, scorer: Recalibrated | Replicas, rows: Sequence[int]) -> tuple[list[Widths], list[Tensor], Tensor]:
+        """New paths, the gradients of their log-probabilities, and their answers on these held-out images."""
+        drawn, scores = distributions.draw(self.distribution, self.settings.samples, self.settings.estimator)
+        paths = list(map(self.network_for, drawn))
         distinct = {path: n for n, path in enumerate(dict.fromkeys(paths))}
-        answers = scorer(list(distinct), rows if settings.draw == "step" else range(self.held_out))
-        answers = answers[[distinct[path] for path in paths]]
-        if settings.draw == "step":
-            return draws, paths, answers
-        state["drawn"] = [draws, answers]
-        return draws, paths, answers[:, rows]
+        return paths, scores, scorer(list(distinct), rows)[[distinct[path] for path in paths]]
 
     def advance(self, step: "treadle.Step", scorer: Recalibrated | Replicas) -> dict[str, Any]:
         """Score paths on the step's images, and step the logits. Returns the step's record."""
         rows, tried = self.rows_of(step), []
-        draws, paths, answers = self.scored(scorer, rows)
+        if self.settings.draw == "step":
+            paths, scores, answers = self.scored(scorer, rows)
+        else:
+            self.state["drawn"] = self.state["drawn"] or self.scored(scorer, range(self.held_out))
+            paths, scores, on_all = self.state["drawn"]
+            answers = on_all[:, rows]
         for path, (cross_entropy, accuracy) in zip(paths, answers.mean(1).tolist(), strict=True):
             macs = self.task.space.macs(path)
             parts = self.total(cross_entropy, macs, rows), cross_entropy, macs / self.baseline, accuracy
             tried.append({"widths": text(path)} | dict(zip(PARTS, parts, strict=True)))
         losses = torch.tensor([each["total"] for each in tried], dtype=torch.float64)
-        gradient = distributions.estimate(self.distribution, draws, losses, self.settings.estimator)
+        gradient = distributions.estimate(self.distribution, scores, losses, self.settings.estimator)
         self.distribution.logits.grad = gradient.to(self.distribution.logits)
         self.optimizer.step()
         self.optimizer.zero_grad()
