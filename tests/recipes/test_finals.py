@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import shutil
 import signal
 from collections import Counter
 from itertools import islice
@@ -101,6 +102,18 @@ def test_the_choice_survives_a_kill_and_a_stop_and_ignores_the_test_labels(comma
         text(path_of(cut)) if "widths" in winner else str(read_genotype("cut"))
     )
     assert all(row["origin"] in Path("cut/report.html").read_text() for row in ranking("cut"))
+
+
+def test_after_an_allowed_change_every_finalist_trains_anew(monkeypatch):
+    command = f"{CELLS} --finalists 2 --final-steps 2"
+    with monkeypatch.context() as patch:
+        patch.setattr(finals, "_publish", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run(command)
+    shutil.copytree("run", "copy", ignore=shutil.ignore_patterns("finals"))
+    for folder in ("run", "copy"):
+        run(f"{command} --cutout 4 --allow cutout", folder)
+    assert ranking("run") == ranking("copy")
 
 
 def test_each_paths_score_is_that_of_a_plain_training_and_the_lowest_wins():

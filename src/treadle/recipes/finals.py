@@ -19,8 +19,10 @@ FINALISTS, MAX_FINALISTS, DRY_STEPS = 8, 64, 3
 LEAST_STEPS = 50
 """After fewer, BatchNorm's running statistics still hold their first values, and a score is noise."""
 FOLDER, RESULTS = "finals", "finalists.json"
-CHANGE_TRAINING = ("batch_size", "accumulate", "drop_last", "clip", "average")
-PASSED_ON = (*CHANGE_TRAINING, "micro_batch_size", "channels_last", "plain", "deterministic", "allow")
+PASSED_ON = (
+    *("batch_size", "accumulate", "micro_batch_size", "drop_last", "clip", "average"),
+    *("channels_last", "plain", "deterministic"),
+)
 Network = TypeVar("Network")
 Scores = dict[str, float]
 
@@ -135,11 +137,15 @@ class Trainings(Generic[Network]):
             raise treadle.Diverged("every finalist diverged; give --finalists 1 to keep the search's own result")
         if self.loop.outputs:
             _publish(self.loop.run, self.loop.outputs, ranked)
+            shutil.rmtree(self.loop.outputs.parent / FOLDER, ignore_errors=True)
         return ranked[0]
 
     def _scores(self, finalist: Finalist[Network], steps: int) -> Scores:
         try:
-            values = self._trained(finalist, steps)
+            try:
+                values = self._trained(finalist, steps)
+            except treadle.UsageError:  # it is damaged, or from before a change that the search was allowed
+                values = self._trained(finalist, steps, restart=True)
         except treadle.Diverged:
             values = {"loss": math.inf}
         if not math.isfinite(values["loss"]):
@@ -148,20 +154,19 @@ class Trainings(Generic[Network]):
         self.loop.say(f"{finalist.origin}, {steps} steps: loss {values['loss']:.4f}, accuracy {values['accuracy']:.1%}")
         return {name: values[name] for name in ("loss", "accuracy")}
 
-    def _trained(self, finalist: Finalist[Network], steps: int) -> dict[str, Any]:
+    def _trained(self, finalist: Finalist[Network], steps: int, restart: bool = False) -> dict[str, Any]:
         """In a run of its own, which continues by itself. All in a round have one seed, and so the same batches."""
         settings, search = self.settings, self.loop
         assert search.run.path, "a command's run always has a folder"
         seed = treadle.derive(settings.seed, "finals", steps)
         trainee = self.build(finalist.network, seed)
-        # After an allowed change, no training from before it may be compared with one from after.
-        changing = [search.run.config, search.precision, *(getattr(settings, name) for name in CHANGE_TRAINING)]
-        name = treadle.derive(seed, json.dumps([finalist.facts, changing], sort_keys=True))
         where: dict[str, Any] = {"device": search.device, "precision": search.precision}
         with treadle.Loop(
             self.train,
             state={"model": trainee.model, "optimizer": trainee.optimizer},
-            run=search.run.path / FOLDER / f"{steps}-{name:016x}",
+            run=search.run.path / FOLDER / f"{treadle.derive(seed, json.dumps(finalist.facts)):016x}",
+            restart=restart,
+            config=search.run.config,
             steps=steps,
             seed=seed,
             schedule=treadle.Cosine(warmup=0.1),
@@ -175,12 +180,6 @@ class Trainings(Generic[Network]):
                 trainee.update(step)
         where |= settings.scoring_keywords() | {"batch_size": settings.batch_size}
         return treadle.evaluate(trainee.model, trainee.score, self.valid, **where)
-
-
-def remove_trainings(loop: "treadle.Loop") -> None:
-    """Once the search has ended, and so has stored its choice."""
-    if loop.outputs:
-        shutil.rmtree(loop.outputs.parent / FOLDER, ignore_errors=True)
 
 
 def _publish(run: "treadle.Run", outputs: Path, ranked: list[Finalist[Any]]) -> None:

@@ -20,7 +20,6 @@ from treadle.recipes.cells.parsing import parse_genotype
 from treadle.recipes.cells.settings import Search
 from treadle.recipes.cells.supernet import Supernet
 from treadle.recipes.cells.task import Batch, Task, scores
-from treadle.recipes.finals import remove_trainings
 
 CHOSEN = "search/genotype"
 
@@ -112,7 +111,6 @@ def search(settings: Search) -> "treadle.Run":
             loop.record({CHOSEN: str(winner.network)})
             loop.say(f"Chose {winner.origin}: {winner.network}")
             publish()
-    remove_trainings(loop)
     return loop.run
 
 

@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import treadle
 from treadle import UsageError
-from treadle.recipes.finals import remove_trainings
 from treadle.recipes.widths import choosing, distributions, objectives, results, training
 from treadle.recipes.widths.descent import logit_optimizer
 from treadle.recipes.widths.distributions import Distribution
@@ -241,5 +240,4 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
         publish(jobs.of_result(searcher.with_rivals(found)))
         loop.say(f"Found {text(found)}: {task.space.macs(found):,} MACs.")
         loop.say(f"To train it and the other paths: treadle jobs {folder_of(loop.run) / JOBS}")
-    remove_trainings(loop)
     return loop.run
