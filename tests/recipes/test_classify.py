@@ -253,3 +253,34 @@ def test_a_users_own_run_exports_but_does_not_resume_or_predict(capsys):
     capsys.readouterr()
     for line in ("resume r", "predict r a.png"):
         assert "not made by a treadle command" in refusal(capsys, line)
+
+
+def test_a_small_folder_with_a_validation_part_trains_on_all_the_rest():
+    paint("data/train"), paint("data/val", count=2)
+    run_command(f"{SMALL} --data data --steps 2 --run r")
+    assert "30 training, 6 validation and 0 test images" in Path("r/log.txt").read_text()
+    assert (
+        "test/accuracy" not in treadle.open("r").metrics and "6 validation images" in Path("r/report.html").read_text()
+    )
+    run_command(f"{SMALL} --data data --steps 2 --hold-out-test --run tested")
+    assert "24 training, 6 validation and 6 test images" in Path("tested/log.txt").read_text()
+
+
+def test_a_run_keeps_the_split_and_the_flips_that_an_earlier_release_gave_it():
+    paint("data/train", size=(32, 32)), paint("data/val", count=2, size=(32, 32))
+    line = f"{SMALL} --data data --run r"
+    run_command(f"{line} --steps 2 --hold-out-test --flip false --model fast")
+    record = json.loads(Path("r/run.json").read_text())
+    for name in ("hold_out_test", "pretrained", "fine_tune"):
+        del record["notes"]["settings"][name]
+    Path("r/run.json").write_text(json.dumps(record))
+    run_command(f"{line} --steps 4 --allow schedule")
+    assert treadle.open("r").step == 4 and "--pretrained" in Path("r/log.txt").read_text()
+
+
+def test_flips_follow_the_evidence_and_the_run_says_so(colours):
+    assert treadle.open(colours).config["flip"] is True and "Flips are on" in (colours / "log.txt").read_text()
+    x, y = vision.load_images("digits").train
+    np.savez("d.npz", x=x[:200], y=y[:200])
+    run_command(f"{SMALL} --data d.npz --steps 1 --run r")
+    assert treadle.open("r").config["flip"] is False and "Flips are off" in Path("r/log.txt").read_text()

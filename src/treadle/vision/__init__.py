@@ -11,14 +11,14 @@ if TYPE_CHECKING:
     from treadle.vision.folders import image_files
     from treadle.vision.pictures import read_pictures
     from treadle.vision.resnet import ResNet20
-    from treadle.vision.sets import Images, load_images, load_labelled
+    from treadle.vision.sets import ImageDatasets, Images, load_images, load_labelled, open_images
 
 _EXPORTS = {
     "augment": ("crop", "cutout", "flip", "normalise"),
     "folders": ("image_files",),
     "pictures": ("read_pictures",),
     "resnet": ("ResNet20",),
-    "sets": ("Images", "load_images", "load_labelled"),
+    "sets": ("ImageDatasets", "Images", "load_images", "load_labelled", "open_images"),
 }
 
 

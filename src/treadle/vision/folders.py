@@ -14,23 +14,30 @@ from treadle.vision.pictures import FORMATS, SUFFIXES, read_pictures
 STRAY_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__")
 
 
-def read_folder(root: Path, size: tuple[int, int] | None) -> Parts:
+def list_folder(root: Path) -> Parts:
+    """With the files' paths in place of the images."""
     found = {part: _classes(folder) for part, folder in _part_folders(root).items()}
-    classes = sorted(found["train"])
-    for files in found.values():
-        if strange := sorted(files.keys() - set(classes)):
+    numbers = {name: number for number, name in enumerate(found["train"])}
+    parts = {}
+    for part, files in found.items():
+        if strange := sorted(files.keys() - numbers.keys()):
             raise UsageError(f"the class {strange[0]!r} of {files[strange[0]][0]} has no folder of training images")
-    rows = [
-        (part, classes.index(name), path) for part, files in found.items() for name in files for path in files[name]
-    ]
-    parts, labels, paths = zip(*rows, strict=True)
-    images = read_pictures(paths, size)
+        paths, labels = zip(*((path, numbers[name]) for name in files for path in files[name]), strict=True)
+        parts[part] = np.array(paths, object), np.array(labels)
+    return Parts(list(numbers), parts)
+
+
+def read_folder(root: Path, size: tuple[int, int] | None) -> Parts:
+    listed = list_folder(root)
+    images = read_pictures([path for paths, _ in listed.parts.values() for path in paths], size)
     if not images.any():
         raise UsageError(f"every image in {root} is black; if they have 16 bits, scale their values up to 65,535")
     if all((image == image[0]).all() for image in images):
         images = images[:, :1]
-    chosen = {part: np.array(parts) == part for part in found}
-    return Parts(classes, {part: (images[mask], np.array(labels)[mask]) for part, mask in chosen.items()})
+    parts = {}
+    for part, (_, labels) in listed.parts.items():
+        parts[part], images = (images[: len(labels)], labels), images[len(labels) :]
+    return Parts(listed.classes, parts)
 
 
 def image_files(folder: Path) -> list[Path]:

@@ -52,6 +52,8 @@ def conform(images: np.ndarray, size: tuple[int, int] | None, channels: int | No
     size, channels = size or images.shape[2:], channels or images.shape[1]
     if images.shape[1:] == (channels, *size):
         return images
+    if not len(images):
+        return np.empty((0, channels, *size), np.uint8)
     check_fits(len(images) * channels * math.prod(size), f"{len(images):,} images of this size")
     planes = images[:, 0] if images.shape[1] == 1 else images.transpose(0, 2, 3, 1)
     return _stack([_fit(Image.fromarray(plane), size).convert("L" if channels == 1 else "RGB") for plane in planes])

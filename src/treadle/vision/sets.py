@@ -1,9 +1,11 @@
-"""A data set by name or path, in memory and split three ways."""
+"""A data set by name or path, split three ways."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,7 +14,8 @@ from torch import Tensor
 from treadle.errors import UsageError
 from treadle.runs.files import local_path
 from treadle.vision.arrays import read_npz
-from treadle.vision.folders import read_folder
+from treadle.vision.dataset import LabelledImages
+from treadle.vision.folders import list_folder, read_folder
 from treadle.vision.names import NAMES
 from treadle.vision.parts import Part, Parts
 from treadle.vision.pictures import conform
@@ -21,6 +24,8 @@ from treadle.vision.published import PUBLISHED, read_published
 # The UCI optical digits, by E. Alpaydin and C. Kaynak (1998, CC BY 4.0), with pixels scaled from 16 to 255.
 DIGITS = Path(__file__).with_name("digits.npz")
 TEST_SHARE = 0.2
+LEAST_TO_SPARE = 10_000
+"""Fewer training images gain more from that share than a second held-out score is worth."""
 VALID_SHARE = 0.1
 MOST_VALID = 2000
 CLASSES_SHOWN = 5
@@ -51,30 +56,64 @@ class Images:
         return self.train[0][rows], self.train[1][rows]
 
     def __str__(self) -> str:
-        channels, height, width = self.shape
-        names = ", ".join(self.classes[:CLASSES_SHOWN]) + ", ..." * (len(self.classes) > CLASSES_SHOWN)
-        train, valid, test = (len(labels) for _, labels in (self.train, self.valid, self.test))
-        return (
-            f"{train:,} training, {valid:,} validation and {test:,} test images, "
-            f"{width}x{height} {'grey' if channels == 1 else 'colour'}, in {len(self.classes):,} classes ({names})"
-        )
+        return _summary([len(labels) for _, labels in (self.train, self.valid, self.test)], self.shape, self.classes)
 
 
-def load_images(source: str | os.PathLike[str], size: int | None = None, valid: int | None = None) -> Images:
+@dataclass(frozen=True, kw_only=True)
+class ImageDatasets:
+    """Each part is a dataset, so it need not fit in memory."""
+
+    train: LabelledImages
+    valid: LabelledImages
+    test: LabelledImages
+    classes: list[str]
+
+    def __str__(self) -> str:
+        return _summary([len(self.train), len(self.valid), len(self.test)], self.train.shape, self.classes)
+
+
+def _summary(counts: list[int], shape: tuple[int, int, int], classes: list[str]) -> str:
+    (train, valid, test), (channels, height, width) = counts, shape
+    names = ", ".join(classes[:CLASSES_SHOWN]) + ", ..." * (len(classes) > CLASSES_SHOWN)
+    return (
+        f"{train:,} training, {valid:,} validation and {test:,} test images, "
+        f"{width}x{height} {'grey' if channels == 1 else 'colour'}, in {len(classes):,} classes ({names})"
+    )
+
+
+def load_images(
+    source: str | os.PathLike[str],
+    size: int | None = None,
+    valid: int | None = None,
+    test: bool | Literal["auto"] = True,
+) -> Images:
     """Read one of `NAMES`, a folder or an .npz file.
 
     `size` makes the images squares with that side. A part that the source lacks is held out of its training images,
     by class and alike in every run: a fifth to test, then `valid` images (by default a tenth, up to 2,000).
+    None are held out to test if `test` is false, or if it is "auto" and a small source has a validation part.
     """
     if size is not None and size < 1:
         raise UsageError(f"the image size must be at least 1, not {size}")
     square = (size, size) if size else None
-    read = _read(source, square)
-    parts = {name: (conform(x, square), y) for name, (x, y) in _split(read, valid, source).items()}
+    read = _read(source, partial(read_folder, size=square))
+    parts = {name: (conform(x, square), y) for name, (x, y) in _split(read, valid, source, test).items()}
     mean, std = _moments(parts["train"][0])
     tensors = {name: (_tensor(x), _tensor(y)) for name, (x, y) in parts.items()}
     mirrored = source in PUBLISHED and PUBLISHED[str(source)].mirrored
     return Images(**tensors, classes=read.classes, mean=mean, std=std, mirrored=mirrored)
+
+
+def open_images(
+    source: str | os.PathLike[str],
+    shape: tuple[int, int, int],
+    valid: int | None = None,
+    test: bool | Literal["auto"] = True,
+) -> ImageDatasets:
+    """The parts that `load_images` gives, as datasets of images with this shape, of any number."""
+    read = _read(source, lambda folder: list_folder(folder.resolve()))
+    parts = {name: LabelledImages(x, y, shape) for name, (x, y) in _split(read, valid, source, test).items()}
+    return ImageDatasets(**parts, classes=read.classes)
 
 
 def load_labelled(source: str, classes: Sequence[str], shape: tuple[int, int, int]) -> tuple[Tensor, Tensor]:
@@ -82,7 +121,7 @@ def load_labelled(source: str, classes: Sequence[str], shape: tuple[int, int, in
 
     These are all of a plain folder or .npz file, and the validation part of a source that has parts.
     """
-    read = _read(source, shape[1:])
+    read = _read(source, partial(read_folder, size=shape[1:]))
     x, y = read.parts["train"] if len(read.parts) == 1 and source not in NAMES else _split(read, None, source)["valid"]
     if strange := [name for name in read.classes if name not in classes]:
         raise UsageError(f"{source} has the class {strange[0]!r}, which the model was not trained on")
@@ -90,25 +129,29 @@ def load_labelled(source: str, classes: Sequence[str], shape: tuple[int, int, in
     return _tensor(conform(x, shape[1:], shape[0])), _tensor(numbers[y])
 
 
-def _split(read: Parts, valid: int | None, source: object) -> dict[str, Part]:
+def _split(read: Parts, valid: int | None, source: object, test: bool | str = True) -> dict[str, Part]:
     parts = {name: (x, y.astype(np.int64)) for name, (x, y) in read.parts.items()}
     _check(source, read.classes, parts)
-    if "test" not in parts:
-        parts["train"], parts["test"] = _hold_out(parts["train"], TEST_SHARE * len(parts["train"][1]), source)
+    images, labels = parts["train"]
+    if test == "auto":
+        test = "valid" not in parts or len(labels) >= LEAST_TO_SPARE
+    if test and "test" not in parts:
+        parts["train"], parts["test"] = _hold_out(parts["train"], TEST_SHARE * len(labels), source)
+    parts.setdefault("test", (images[:0], labels[:0]))
     if "valid" not in parts:
         count = min(VALID_SHARE * len(parts["train"][1]), MOST_VALID) if valid is None else valid
         parts["train"], parts["valid"] = _hold_out(parts["train"], count, source)
     return parts
 
 
-def _read(source: str | os.PathLike[str], size: tuple[int, int] | None) -> Parts:
+def _read(source: str | os.PathLike[str], of_folder: Callable[[Path], Parts]) -> Parts:
     if not source:  # as from an unset shell variable; as a path, it would be the working directory
         raise UsageError("the data's name is empty")
     if source in PUBLISHED:
         return read_published(str(source))
     path = DIGITS if source == "digits" else local_path(source)
     if path.is_dir():
-        return read_folder(path, size)
+        return of_folder(path)
     if path.is_file() and path.suffix.lower() == ".npz":
         return read_npz(path)
     problem = "is not a data set" if path.exists() else "does not exist"

@@ -1,5 +1,7 @@
 """A network with its preprocessing, so that a checkpoint takes raw images."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -10,17 +12,23 @@ from treadle.recipes.classify.settings import Classify
 WHITENING_PIXELS = 500_000
 
 
+def new_net(settings: Classify, shape: tuple[int, int, int], classes: int) -> nn.Module:
+    if settings.model == "resnet20":
+        return vision.ResNet20(shape[0], classes)
+    assert settings.width
+    return FastNet(shape, classes, settings.width)
+
+
 class Classifier(nn.Module):
     """Logits from uint8 images in NCHW."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, settings: Classify, shape: tuple[int, int, int], classes: int) -> None:
+    def __init__(self, settings: Classify, shape: tuple[int, int, int], net: nn.Module) -> None:
         super().__init__()
-        fast = settings.model == "fast"
-        self.net = FastNet(shape, classes, settings.width) if fast else vision.ResNet20(shape[0], classes)
-        self.flip, self.crop, self.cutout = settings.flip, settings.crop, settings.cutout
+        self.net = net
+        self.flip, self.crop, self.cutout = settings.flip, settings.crop or 0, settings.cutout
         self.register_buffer("mean", torch.zeros(shape[0]))
         self.register_buffer("std", torch.ones(shape[0]))
 
@@ -36,5 +44,9 @@ class Classifier(nn.Module):
         if self.training:
             x = vision.normalise(vision.crop(images, self.crop), self.mean, self.std)
             return self.net(vision.cutout(x, self.cutout))
+        return self.through(self.net, images)
+
+    def through(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        """A function of the normalised images, averaged over both sides if the model flips."""
         x = vision.normalise(images, self.mean, self.std)
-        return (self.net(x).float() + self.net(x.flip(3)).float()) / 2 if self.flip else self.net(x).float()
+        return (function(x).float() + function(x.flip(3)).float()) / 2 if self.flip else function(x).float()

@@ -8,11 +8,11 @@ import torch
 
 import treadle
 from treadle import vision
-from treadle.recipes.classify.recipe import logits_of
+from treadle.recipes.classify.scores import batch_size_for, logits_of
 from treadle.recipes.classify.settings import Predict
 from treadle.recipes.training import package_of, saved
 
-FILES_AT_ONCE = 4096
+BATCHES_AT_ONCE = 16
 # Not str.isprintable, which also fails the joiners and spaces of Persian, Japanese and macOS's screenshots.
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]")
 
@@ -25,10 +25,11 @@ def predict(settings: Predict) -> None:
     model = package.classifier(run, settings.checkpoint)
     classes, (channels, height, width) = run.config["classes"], run.config["shape"]
     paths = [file for path in settings.files for file in (vision.image_files(path) if path.is_dir() else [path])]
-    for start in range(0, len(paths), FILES_AT_ONCE):
-        files = paths[start : start + FILES_AT_ONCE]
+    at_once = BATCHES_AT_ONCE * batch_size_for((channels, height, width))
+    for start in range(0, len(paths), at_once):
+        files = paths[start : start + at_once]
         images = torch.from_numpy(vision.read_pictures(files, (height, width), grey=channels == 1))
-        logits = logits_of(model, images, device=settings.device, channels_last=True)
+        logits = logits_of(model, images, (channels, height, width), device=settings.device, channels_last=True)
         chances, indices = logits.softmax(1).topk(min(settings.top, len(classes)))
         for file, row, ranked in zip(files, chances.tolist(), indices.tolist(), strict=True):
             answers = {classes[index]: chance for index, chance in zip(ranked, row, strict=True)}

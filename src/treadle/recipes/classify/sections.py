@@ -1,5 +1,7 @@
 """The recipe's part of the report."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,13 @@ MOST_CLASSES = 200
 """Beyond this, a confusion matrix is too large to read or to store."""
 
 
-def mistakes(part: str, images: Tensor, labels: Tensor, logits: Tensor, classes: list[str]) -> treadle.Section:
-    """The confusion matrix, and the wrong answers that left the true class least likely."""
+def mistakes(
+    part: str, read: Callable[[list[int]], Tensor], labels: Tensor, logits: Tensor, classes: list[str]
+) -> treadle.Section:
+    """The confusion matrix, and the wrong answers that left the true class least likely.
+
+    `read` gives the images in some rows.
+    """
     chances = logits.float().softmax(1)
     sure, answers = chances.max(1)
     wrong = (answers != labels).nonzero()[:, 0]
@@ -21,5 +28,5 @@ def mistakes(part: str, images: Tensor, labels: Tensor, logits: Tensor, classes:
         section.heatmap(matrix, rows=classes, columns=classes, x="answer", y="truth", title="Confusion matrix")
     if worst := wrong[chances[wrong, labels[wrong]].argsort(stable=True)[:MISTAKES]].tolist():
         captions = [f"{classes[labels[i]]}, taken for {classes[answers[i]]} ({sure[i]:.0%})" for i in worst]
-        section.images(images[worst], captions, title="Worst mistakes")
+        section.images(read(worst), captions, title="Worst mistakes")
     return section
