@@ -102,7 +102,7 @@ def _as_columns(items: list[Any], inner: Callable[[Any, Any], Any]) -> dict[str,
         return {KIND: "columns", "how": found[0], "value": [column(*pair) for pair in enumerate(found[1])]}
     if not _is_record(type(first := items[0])):
         return None
-    names = [*first._fields] if isinstance(first, tuple) else None
+    names = [*type(items[0])._fields] if isinstance(first, tuple) else None
     rows = [*map(tuple if names is not None else vars if hasattr(first, "__dict__") else _fields, items)]
     return {KIND: "records", "value": inner(rows, ""), "of": _class_of(first), "names": names}
 
