@@ -1,5 +1,7 @@
 """The program that test_daily_libraries.py starts on two ranks."""
 
+import shutil
+
 import torch
 from harness import net, table, train
 from torch.distributed.fsdp import fully_shard
@@ -27,6 +29,10 @@ def on_two_ranks(sharded):
     parent = go("parent", restart=True)
     assert_close(go("fork", fork=f"parent-{sharded}/checkpoints/step-000000007"), parent, rtol=0, atol=0)
     assert_close(saved[-1], parent, rtol=0, atol=0)
+    if torch.distributed.get_rank() == 0:
+        shutil.copytree(f"parent-{sharded}/checkpoints/step-000000014", f"fork-{sharded}/lone")
+    torch.distributed.barrier()
+    assert_close(go("fork-False/of-lone", fork=f"fork-{sharded}/lone"), parent, rtol=0, atol=0)
 
 
 if __name__ == "__main__":

@@ -268,6 +268,19 @@ def test_restart_fork_init_and_dry_run(url):
     assert_identical(train("from-url", init=url, steps=2), train("from-folder", init="local", steps=2))
 
 
+def test_a_restart_displaces_no_live_writer(url, monkeypatch):
+    def intrude(step):
+        if step.number == 5:
+            until(lambda: uploaded(url))
+            with monkeypatch.context() as patch, pytest.raises(treadle.UsageError, match="another process trains it"):
+                patch.setenv("TREADLE_CACHE", "elsewhere")
+                train(url, restart=True)
+
+    train(url, hooks=[intrude], config={"out": url})
+    assert treadle.open(url).status == "finished"
+    assert json.loads((treadle.open(url).path / "run.json").read_text())["repeats"] == {"out": "run"}
+
+
 def test_the_commands_take_a_url(url, capsys):
     assert main(["classify", "--run", url, "--steps", "1", "--batch-size", "4", "--quiet"]) == 0
     wipe()

@@ -34,6 +34,8 @@ class Job:
             raise UsageError(f"{self.path}: give this job another name, as a folder with a run.json is taken for a run")
         if "run" in self.settings:
             raise UsageError(f'{self.path}: leave out "run"; the run of this job is {self.run}')
+        if self.recipe and (once := [name for name in ("restart", "dry_run", "dry-run") if self.settings.get(name)]):
+            raise UsageError(f'{self.path}: leave out "{once[0]}"; a job is started until its run has finished')
         if odd := [name for name in self.settings if not SETTING.fullmatch(name)]:
             raise UsageError(f"{self.path}: {odd[0]!r} is not the name of a setting")
 

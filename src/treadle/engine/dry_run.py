@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,6 +17,7 @@ from treadle.engine.options import Options
 from treadle.engine.state import State
 from treadle.metrics.monitor import Monitor
 from treadle.metrics.triggers import On
+from treadle.runs.files import is_url
 from treadle.runs.folder import Folder
 
 STEPS, VALID_BATCHES = 3, 4
@@ -34,12 +36,18 @@ class _Countdown:
             step.stop("a dry run goes no further")
 
 
-def shortened(options: Options, exits: ExitStack) -> Options:
+def shortened(options: Options, state: State, exits: ExitStack) -> Options:
     """The limit stays, so that schedules are the real run's."""
     exits.enter_context(fork_rng())
+    run, within = options.run, None
+    if state.is_sharded:  # every rank writes, so it needs the storage that they share
+        wanted = Path(os.path.expanduser(run if run and not is_url(run) else "runs")).absolute()
+        within = next(folder for folder in wanted.parents if folder.is_dir())
+    if run is not False:
+        run = Path(exits.enter_context(TemporaryDirectory(prefix=".treadle-", dir=within)), "dry-run")
     return replace(
         options,
-        run=options.run is not False and os.path.join(exits.enter_context(TemporaryDirectory()), "dry-run"),
+        run=run,
         hooks=[_Countdown(), *options.hooks],
         sinks=[],
         valid_batches=min(options.valid_batches or VALID_BATCHES, VALID_BATCHES),
@@ -59,12 +67,8 @@ def leaving_no_trace(
             if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict") and not isinstance(hook, Monitor):
                 with suppress(TypeError):  # what cannot be copied cannot be saved, and the save names it
                     exits.callback(hook.load_state_dict, deepcopy(hook.state_dict()))
-        exits.callback(_keep_in_memory, folder)
         yield
-    context.say("The dry run found no fault, and has kept nothing.")
-
-
-def _keep_in_memory(folder: Folder) -> None:
-    """The caller's `Run` outlives the folder."""
-    run = folder.run
-    run._rows, run.path = run.history, None
+    run = folder.run  # the caller's, which outlives the folder
+    run._rows, run.path = context.ranks.on_rank0(lambda: run.history), None
+    steps = run.step - run.parent.get("step", 0)
+    context.say(f"The dry run found no fault in {steps} step{'s' * (steps != 1)}, and has kept nothing.")

@@ -38,10 +38,11 @@ class Loop:
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            self._options = shortened(self._options, exits) if self._options.dry_run else self._options
-            parts = self._parts = set_up(self._data, State(self.state), self._loss, self._options, exits)
-            open_run(parts, self._options, exits)
-            self._between = exits.enter_context(BetweenSteps(parts, self._options))
+            state = State(self.state)
+            options = shortened(self._options, state, exits) if self._options.dry_run else self._options
+            parts = self._parts = set_up(self._data, state, self._loss, options, exits)
+            open_run(parts, options, exits)
+            self._between = exits.enter_context(BetweenSteps(parts, options))
             self._exits, self._ready = exits.pop_all(), True
         context, path = parts.context, parts.folder.path
         self.run, self.outputs, self.total = parts.folder.run, path and path / "outputs", parts.progress.total

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from treadle.remote import manifest
 from treadle.remote.download import download
 from treadle.remote.manifest import FILES, MANIFESTS, WRITERS, Manifest, checkpoint_of, is_same, size_of
 from treadle.remote.mirror import Mirror, patiently
+from treadle.remote.reading import SILENT_SECONDS
 from treadle.remote.store import RemoteError, Store
 from treadle.remote.upload import Uploader, local_files
 from treadle.runs import checkpoints, history
@@ -74,6 +76,15 @@ class RemoteFolder(Folder):
             last, uploaded = max(ours, default=""), max(theirs, default="")
             return whole and last >= uploaded and (last > uploaded or (has_rows and has_others))
         return False
+
+    def refuse_if_live(self) -> None:
+        """A restart displaces no writer. One that used this cache has ended, since its lock was free."""
+        silent = time.time() - manifest.signature(self._store, self._found_writer).get("time", 0)
+        if self.last_status.get("status") in ACTIVE and silent < SILENT_SECONDS and not self._writer_file.exists():
+            raise UsageError(
+                f"{self.run.url} cannot be restarted while another process trains it. "
+                f"If that has died, try again in {SILENT_SECONDS - silent:.0f} seconds"
+            )
 
     def begin(self, say: Callable[[str], None]) -> None:
         super().begin(say)

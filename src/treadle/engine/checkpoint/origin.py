@@ -11,11 +11,14 @@ import torch
 from treadle.engine.checkpoint.init import contents_of, name_of_init, opened, path_of, url_of
 from treadle.engine.options import Options
 from treadle.errors import UsageError
+from treadle.remote.folder import RemoteFolder
 from treadle.remote.reading import RemoteRun
 from treadle.runs import checkpoints, history, restart
 from treadle.runs.folder import OUTPUTS, Folder
 from treadle.runs.plain import decode
 from treadle.runs.run import RECORD, read_record
+
+CPU = torch.device("cpu")
 
 
 @dataclass
@@ -41,6 +44,8 @@ def find_origin(folder: Folder, options: Options) -> Origin:
     if options.restart and not restart.is_retry(previous):
         if previous:
             restart.refuse_if_in_use(path)
+            if isinstance(folder, RemoteFolder):
+                folder.refuse_if_live()
         return _forked(Origin({}, {}, {"restarted": restart.launch()}, bool(previous)), options.fork, path)
     origin = Origin(previous, status, {key: previous[key] for key in ("parent", "restarted") if key in previous})
     if parent := previous.get("parent"):
@@ -105,9 +110,9 @@ def run_of(checkpoint: Path) -> Path | None:
 
 def _record_in(checkpoint: Path) -> dict[str, Any]:
     """As much of run.json as a checkpoint holds."""
-    shared = decode(checkpoints.read(checkpoint, [checkpoints.STATE])[checkpoints.STATE]["shared"], torch.device("cpu"))
+    shared = dict(checkpoints.read(checkpoint, [checkpoints.STATE])[checkpoints.STATE]["shared"]["value"])
     settings = {"best": list(checkpoints.manifest(checkpoint)["best"]) or None, "epochs": None, "steps": None}
-    return {key: shared[key] for key in ("identity", "plan", "total")} | {"settings": settings}
+    return {key: decode(shared[key], CPU) for key in ("identity", "plan", "total")} | {"settings": settings}
 
 
 def copy_past(checkpoint: Path, path: Path | None, outputs: list[str], best: list[int]) -> list[int]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -102,7 +103,9 @@ class Record:
             raise UsageError(
                 f"config must be a dict, a dataclass or a namespace, not a {type(options.config).__name__}"
             )
-        self._repeats = on_rank0(lambda: repeats(config, _free_keywords(options), folder.run.path))
+        self._name = folder.run.url or str(options.run)
+        place = Path(folder.run.url) if folder.run.url else folder.run.path
+        self._repeats = on_rank0(lambda: repeats(config, _free_keywords(options), place))
         kept = flat(self._config)
         self.hidden = [name for name, value in flat(config).items() if value != kept.get(name)]
         names = {optimizer: name for name, optimizer in experiment.state.optimizers.items()}
@@ -180,7 +183,7 @@ class Record:
         if self.origin.checkpoint:
             self._note_fork(changes)
         else:
-            refuse_unless_allowed(changes, [*options.allow, *accepted], str(options.run))
+            refuse_unless_allowed(changes, [*options.allow, *accepted], self._name)
             self._losses = self._previous["losses"]
         for key, (was, now) in list(changes.items())[:MOST_NAMED]:
             self._say(f"Continuing with a change: {described(key, was, now)}.")
@@ -224,7 +227,7 @@ class Record:
             and self._on_rank0(lambda: program and code.is_own(loss) and program.contradicts(known, new))
         ):
             refuse_unless_allowed(
-                {f"loss.{name}": (known[-1], code.digest(loss))}, options.allow, str(options.run), stored=True
+                {f"loss.{name}": (known[-1], code.digest(loss))}, options.allow, self._name, stored=True
             )
         if new not in known:
             known.append(new)
