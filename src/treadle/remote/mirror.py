@@ -13,7 +13,7 @@ from treadle.remote.store import Outage, RemoteError, Store
 from treadle.remote.upload import Uploader
 
 T = TypeVar("T")
-WATCH_SECONDS, UPLOAD_SECONDS = 5.0, 30.0
+WATCH_SECONDS, UPLOAD_SECONDS, WAIT_NOTE_SECONDS = 5.0, 30.0, 5.0
 PAUSE_SECONDS, LONGEST_PAUSE = 1.0, 15.0
 """Between uploads. It doubles with each that fails."""
 PATIENCE = "TREADLE_OUTAGE_SECONDS"
@@ -68,6 +68,7 @@ class Mirror:
     def flush(self) -> None:
         """Wait until the folder, as it is now, has been uploaded."""
         start, needed, seconds = time.monotonic(), self._begun + 1, patience()
+        is_told = False
         self._hurried.set()
         self._due.set()
         while self._ended < needed and not self.displaced:
@@ -77,6 +78,8 @@ class Mirror:
                 if self._whole >= needed:  # only the clean-up is left
                     return
                 raise RemoteError(f"the run's last state has not reached {self._store.url}: {error}")
+            if not is_told and (is_told := time.monotonic() - start > WAIT_NOTE_SECONDS):
+                self._warn(f"Waiting for the last upload to {self._store.url}.")
             time.sleep(0.005)
         if self._whole < needed:
             raise RemoteError(self.displaced)

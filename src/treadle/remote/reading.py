@@ -71,7 +71,7 @@ class RemoteRun(Run):
         return super().rows()
 
     def checkpoint(self, which: str | int = "last") -> Path:
-        self._read(which, lambda place: self._fetch_checkpoint(place, checkpoints.STATE))
+        self._read(which, lambda place: self._fetch_checkpoint(place, whole=True))
         return super().checkpoint(which)
 
     def fetch_checkpoints(self) -> None:
@@ -120,10 +120,11 @@ class RemoteRun(Run):
             return name.endswith(f"/{checkpoints.MANIFEST}")
         return not name.startswith(f"{EARLIER}/")
 
-    def _fetch_checkpoint(self, place: Path, state: str = "") -> Path:
-        """Without the optimizer's state, unless that file is named."""
+    def _fetch_checkpoint(self, place: Path, whole: bool = False) -> Path:
+        """Unless it is wanted `whole`, without the optimizers' state, which is most of it."""
         inside = f"{checkpoints.FOLDER}/{place.name}/"
-        self._fetch(lambda name: name.startswith(inside) and (state or name != inside + checkpoints.STATE))
+        left_out = () if whole or "state" in checkpoints.manifest(place)["modules"] else f"{inside}state."
+        self._fetch(lambda name: name.startswith(inside) and not name.startswith(left_out))
         return place
 
     def _fetch(self, wanted: Callable[[str], object]) -> None:

@@ -25,7 +25,7 @@ class Lease:
 
     def is_held(self) -> bool:
         holder, renewed = self._read()
-        if holder.get("machine") == _machine() and type(pid := holder.get("pid")) is int and POSIX_FILES:
+        if type(pid := holder.get("pid")) is int and holder.get("machine") == _machine() and POSIX_FILES:
             return _started(pid) in (UNKNOWN, holder.get("started"))
         return time.time() - renewed < LAPSE_SECONDS
 
