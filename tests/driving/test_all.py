@@ -140,3 +140,13 @@ def test_own_episodes_are_not_collected_again_and_a_student_drives_with_its_last
 def test_a_mistake_is_named_before_any_stage(flags, cause, capsys):
     assert cause in refusal(capsys, f"driving all {flags}")
     assert not list(Path().iterdir())
+
+
+def test_a_restart_keeps_the_earlier_run_whole(whole, capsys):
+    shutil.copytree(whole, "run")
+    words = [*ALL.split(), "--run", "run", "--models", "straight", "--seed", "1"]
+    words = words[:2] + words[7:]  # no networks
+    assert main(words) == 2 and "Use --restart" in capsys.readouterr().err
+    assert main([*words, "--restart"]) == main(words) == 0
+    assert [row["model"] for row in scores("run")] == ["straight"] and scores("run/earlier/1") == scores(whole)
+    assert os.listdir("run/earlier") == ["1"] and not Path("run/stages").exists()

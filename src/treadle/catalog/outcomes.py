@@ -104,8 +104,8 @@ def _outcome(path: Path, job: Job | None) -> Outcome:
         recorded |= {name.removeprefix("config."): value for name, value in compared.items()} | own
         if run.parent:  # so that a fork shares no row with a run that had its settings from the start
             before = {name.removeprefix("config."): pair[0] for name, pair in run.parent["changes"].items()}
+            recorded["parent.step"] = run.parent["step"]
             recorded |= {f"parent.{name}": old for name, old in before.items() if name in recorded}
-            recorded = {"parent.step": run.parent["step"]} | recorded
         found = results(run) if status == "finished" else {}
         return Outcome(str(path), status, asked or own, recorded, found, incidental)
     except (UsageError, OSError):

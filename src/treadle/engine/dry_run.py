@@ -50,10 +50,14 @@ def shortened(options: Options, state: State, exits: ExitStack) -> Options:
         run=run,
         hooks=[_Countdown(), *options.hooks],
         sinks=[],
-        valid_batches=min(options.valid_batches or VALID_BATCHES, VALID_BATCHES),
         compile=options.compile is True,
         validate=options.validate | On("epoch"),
     )
+
+
+def valid_batches(options: Options) -> int | None:
+    """The option itself stays, since a fork compares it."""
+    return min(options.valid_batches or VALID_BATCHES, VALID_BATCHES) if options.dry_run else options.valid_batches
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.data.base import Source
 from treadle.engine.best import Best
+from treadle.engine.dry_run import valid_batches
 from treadle.engine.ema import EMA
 from treadle.engine.evaluate import Scorer
 from treadle.engine.hooks import Hooks
@@ -36,7 +37,7 @@ class Validation:
         self._score, self._patience, self.sources, self._scorer = options.score, options.patience, sources, scorer
         self._state, self._ema, self._best, self._schedules, self._stored = state, ema, best, schedules, stored
         self._micro_batches, self.due = micro_batches, Alarm(options.validate)
-        self._most_batches, self._hooks = options.valid_batches, hooks
+        self._most_batches, self._hooks = valid_batches(options), hooks
 
     def __call__(self, step: Any, regular: bool) -> Row:
         """One that is not `regular` is only for the run's end. One that fails has changed nothing."""
