@@ -61,6 +61,31 @@ def report(folder: Path, scale: float) -> None:
     show("treadle report, median of 3", header, [[count, *sizes, seconds, kept]])
 
 
+PEAK = """
+import sys, time
+from pathlib import Path
+from treadle.cli import main
+main(["report", sys.argv[1]])
+print(time.process_time(), Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+"""
+
+
+def wide(folder: Path, scale: float) -> None:
+    run, count, noise = folder / "wide", round(100_000 * scale), random.Random(0)
+    small_run(run)
+    values = [json.dumps({f"train/metric_{n}": noise.random() for n in range(200)})[1:] for _ in range(997)]
+    with (run / "history.jsonl").open("w") as history:
+        for step in range(1, count + 1):
+            validated = "" if step % 100 else f'"valid/loss": {1 / step}, '
+            history.write(f'{{"step": {step}, {validated}{values[step % len(values)]}\n')
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", PEAK, run], check=True, stdout=subprocess.PIPE)
+    seconds, (processor_seconds, peak) = time.perf_counter() - start, map(float, done.stdout.split()[-2:])
+    header = ["rows", "history MB", "seconds", "processor seconds", "peak MB"]
+    size = (run / "history.jsonl").stat().st_size / 1e6
+    show("treadle report of 200 metrics", header, [[count, size, seconds, processor_seconds, peak * 1024 / 1e6]])
+
+
 def status(folder: Path, scale: float) -> None:
     small_run(folder / "first")
     for number in range(round(1000 * scale)):
@@ -120,7 +145,7 @@ def monitors(folder: Path, scale: float) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (monitors, report, status)}
+    parts = {part.__name__: part for part in (monitors, report, wide, status)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--scale", type=float, default=1, help="a share of the full size")

@@ -1,6 +1,7 @@
 """`driving all`, with networks too small to drive and routes too few to rank them."""
 
 import csv
+import json
 import os
 import shutil
 import signal
@@ -18,7 +19,9 @@ from treadle.cli import main
 
 pytest.importorskip("highway_env")
 
-from treadle.recipes.driving.pipeline import stages
+from treadle.recipes.driving.pipeline import stages, summary
+from treadle.recipes.driving.pipeline.settings import Pipeline
+from treadle.recipes.driving.sim.scoring import Score
 
 ALL = (
     "driving all --models straight mimic untaught baseline --episodes 2 --teacher-steps 4 --steps 6 --save 2 "
@@ -49,7 +52,18 @@ def test_it_ends_in_scores_and_one_report(whole, capsys):
     assert "finished" in capsys.readouterr().out
     page = (whole / "report.html").read_text()
     assert "33% (6%-79%)" in page and "data:image/gif" in page and "not CARLA figures" in page
-    assert "With --oracle" in page
+    assert "With --oracle" in page and '<a href="stages/mimic/report.html">' in page
+
+
+def test_a_total_waits_for_all_of_its_densities():
+    settings = Pipeline(models=["straight", "expert"], looks=["seen"], densities=["empty", "dense"])
+    driven = [("straight", "empty", 0), ("straight", "dense", 2), ("expert", "empty", 0)]
+    found = [Score(model, "seen", density, 4, *[1 - bad / 4] * 6, bad, 0, 0) for model, density, bad in driven]
+    Path("outputs").mkdir()
+    summary.write(Path(), settings, found)
+    (file,) = Path("outputs/sections").glob("on-the-road*")
+    _, note, totals, _ = json.loads(file.read_text())["panels"]
+    assert "3 of 4" in note["text"] and [(row[0], row[4][:3]) for row in totals["rows"]] == [("straight", "75%")]
 
 
 def test_the_students_differ_in_nothing_but_their_net_and_loss(whole):

@@ -1,45 +1,13 @@
-"""Reports in headless Chromium, with no network."""
+"""Reports in headless Chromium, with no network. tests/libraries/test_report_pages.py has the rest."""
 
-import os
-import shutil
-
-import pytest
 import torch
-from playwright.sync_api import sync_playwright
+from watch.browsing import browser, visit  # noqa: F401
 
 import treadle
 
+# ruff: noqa: F811
 MARKUP = "</script><b>[red]&amp;%{y}"
 RUN_NAME = "<b>[red]"  # a folder's name has no slash, but a path such as "a</script>" does
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser):
-    page, complaints, requests = browser.new_page(offline=True), [], []
-    page.set_default_timeout(120_000)
-    page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(str(error)))
-    page.on("request", lambda request: requests.append(request.url))
-
-    def load(file, width):
-        page.set_viewport_size({"width": width, "height": 900})
-        page.goto(file.resolve().as_uri())
-        page.evaluate("document.querySelectorAll('details.run').forEach((each) => (each.open = true))")
-        page.wait_for_function("() => !document.querySelector('.plot:not(.drawn)')")
-        return page
-
-    yield load
-    page.close()
-    assert not complaints
-    assert len([url for url in requests if not url.startswith(("data:", "blob:"))]) == 1
 
 
 def full_run(path, rate):
@@ -58,8 +26,8 @@ def full_run(path, rate):
 def test_one_run_draws_zooms_and_keeps_markup_as_text(visit):
     page = visit(treadle.report(full_run(RUN_NAME, 1)), 1300)
     assert page.title() == page.inner_text("h1") == RUN_NAME
-    for place in ("h2", "h3", "dt", "th", "td", "pre", "figcaption", ".graph text", ".ytick", ".xtitle", ".legendtext"):
-        assert MARKUP in page.locator(place).all_text_contents(), place
+    for place in ("h2", "h3", "dt", "th", "td", "pre", "figcaption", ".graph text", ".ytick", ".xtitle", ".legend"):
+        assert MARKUP in map(str.strip, page.locator(place).all_text_contents()), place
     assert page.evaluate("[...document.images].map((image) => image.naturalWidth)") == [8, 8, 8]
 
     loss = page.locator(".plot").first
@@ -77,5 +45,5 @@ def test_one_run_draws_zooms_and_keeps_markup_as_text(visit):
 
 def test_several_runs_fit_a_phone(visit):
     page = visit(treadle.report(full_run("a</script>", 1), full_run(RUN_NAME, 2)), 380)
-    assert page.locator(".plot").first.locator(".legendtext").all_text_contents() == ["a</script>", RUN_NAME]
+    assert page.locator(".runs button").all_inner_texts() == ["a</script>", RUN_NAME]
     assert page.evaluate("document.documentElement.scrollWidth") <= 380

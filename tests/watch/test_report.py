@@ -12,6 +12,7 @@ from watch.toys import Crash, at, column, counter, crash_at, distance, train, wr
 
 import treadle
 from treadle.cli import main
+from treadle.display import columns
 from treadle.display.curves import Curve
 from treadle.display.graphs import layout
 
@@ -83,6 +84,37 @@ def test_thinning_keeps_true_points_the_ends_and_the_extremes(seed, length, most
     assert {0, length - 1, np.nanargmax(values), np.nanargmin(values), *np.flatnonzero(np.isnan(values))} <= set(
         thin.steps
     )
+
+
+CELLS = st.none() | st.floats() | st.integers(-9, 9) | st.booleans() | st.just("1.5")
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), CELLS), max_size=20), st.integers(1, 30))
+def test_columns_hold_each_rows_numbers_in_order(rows, block):
+    rows = [row | {"step": 100 - n // 2} for n, row in enumerate(rows)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(columns, "BLOCK", block)
+        logged = columns.read(columns.parse(json.dumps(row).encode()) for row in rows)
+    for name in "abc":
+        cells = [(row["step"], row[name]) for row in rows if name in row]
+        numbers = [(step, v) for step, v in cells if isinstance(v, int | float) and math.isfinite(v)]
+        points = [point for line in logged.numbers.get(name, []) for point in zip(line.steps, line.values, strict=True)]
+        assert [point for point in points if not math.isnan(point[1])] == numbers
+        assert (name in logged.texts) == any(value == "1.5" for _, value in cells)
+
+
+def test_settings_are_in_words_and_functions_that_differ_are_told_apart():
+    when = {"save": treadle.At(2, 4) | treadle.Every(epochs=1, minutes=5), "log": 3, "config": {"net": repr(object())}}
+    train("a", schedule=lambda progress: 1.0, **when)
+    train("b", schedule=lambda progress: 0.5, **when)
+    train("c", schedule=treadle.Linear(warmup=2), **when)
+    for page in (treadle.report("a"), treadle.report("a", "b", "c")):
+        words = re.sub("<.*?>", "", body(page).partition("<main>")[2])
+        assert "at step 2, 4 or every epoch or every 5 minutes" in words and "every 3 steps" in words
+        assert not re.search(r"code python|Every\(|0x[0-9a-f]", words)
+    differing = re.search("Settings that differ.*?</table>", body(page), re.DOTALL)[0]
+    cells = [re.sub("<.*?>", "", cell) for cell in re.findall("<td.*?>(.*?)</td>", differing)][1::2]
+    assert len(set(cells)) == 3 and cells[2] == "Linear: warmup 2, floor 0.0"
 
 
 def test_a_long_history_of_many_names_stays_small_and_keeps_its_spikes():
@@ -175,6 +207,7 @@ def test_a_graphs_edges_run_rightwards_and_its_boxes_do_not_overlap(links):
         (lambda: treadle.report("run", out="run/history.jsonl"), r"\.html"),
         (lambda: treadle.Section("").heatmap([[1], [1, 2]]), "equal length"),
         (lambda: treadle.Section("").heatmap([[1]], rows="ab"), "1 row labels"),
+        (lambda: treadle.Section("").heatmap([[1]], marks=[(0, 1)]), "1 by 1"),
         (lambda: treadle.Section("").chart(lines={"a": ([1], [1, 2])}), "one length"),
         (lambda: treadle.Section("").images([np.zeros((2, 2, 2))]), "channels"),
         (lambda: treadle.Section("").graph(["ab", "ba"]), "cycle"),

@@ -114,6 +114,14 @@ def test_mlflow_has_each_step_once_after_a_kill_a_crash_a_stop_and_an_extension(
     assert (store.run.data.params["steps"], store.run.data.tags["changed.steps"]) == ("12", "14")
 
 
+def test_a_store_of_files_takes_a_name_and_one_below_it(store):
+    for steps in (2, 3):
+        with treadle.Loop(None, state={}, steps=steps, run="run", sinks=treadle.MLflow("trial")) as loop:
+            for step in loop:
+                loop.record({"a": step.number, "a/b": -step.number})
+    assert store.points("a") == [(1, 1), (2, 2), (3, 3)] and store.points("a.b_") == [(1, -1), (2, -2), (3, -3)]
+
+
 def test_a_users_mlflow_run_gets_the_whole_history_and_stays_open(store):
     train(steps=3, **PACE)
     store.mlflow.set_experiment("trial")

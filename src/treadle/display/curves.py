@@ -1,7 +1,5 @@
-"""A run's rows as columns, and columns thinned for drawing."""
+"""A run's columns, and curves thinned for drawing."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,52 +67,6 @@ class Curve:
     def points(self) -> dict[str, list[Any]]:
         values = [float(f"{value:.6g}") if value == value else None for value in self.values.tolist()]
         return {"x": self.steps.tolist(), "y": values}
-
-
-def read(rows: Iterable[dict[str, Any]]) -> Logged:
-    columns: dict[str, Column] = defaultdict(Column)
-    for row in rows:
-        step = row["step"]
-        for name, value in row.items():
-            column = columns[name]
-            column.steps.append(step)
-            column.values.append(value)
-    columns.pop("step", None)
-    logged = Logged()
-    for name, column in columns.items():
-        kinds = set(map(type, column.values))
-        if str in kinds:
-            logged.texts[name] = _only(column, str)
-        if dict in kinds:
-            logged.images[name] = _only(column, dict)
-        if kinds & {int, float, bool} or kinds == {type(None)}:
-            scalars = _only(column, int | float | None) if kinds & {str, dict, list} else column
-            logged.numbers[name] = [Curve(np.array(scalars.steps), _floats(scalars.values))]
-        if list in kinds:
-            _add_arrays(logged, name, _only(column, list))
-    return logged
-
-
-def _add_arrays(logged: Logged, name: str, column: Column) -> None:
-    latest = column.values[-1]
-    try:
-        if len(column.steps) > 1 and 0 < len(latest) <= MOST_LINES and not isinstance(latest[0], list):
-            steps, table = np.array(column.steps), _floats(column.values)
-            logged.numbers.setdefault(name, []).extend(Curve(steps, line, f"[{i}]") for i, line in enumerate(table.T))
-            return
-    except (TypeError, ValueError):
-        pass  # its length varies, or it holds more than numbers
-    logged.arrays[name] = (column.steps[-1], latest)
-
-
-def _only(column: Column, kind: Any) -> Column:
-    places = [place for place, value in enumerate(column.values) if isinstance(value, kind)]
-    return Column([column.steps[place] for place in places], [column.values[place] for place in places])
-
-
-def _floats(values: list[Any]) -> np.ndarray:
-    numbers = np.array(values, dtype=np.float64)
-    return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
 def _stretches(values: np.ndarray, most: int, filler: float) -> np.ndarray:

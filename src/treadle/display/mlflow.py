@@ -40,7 +40,7 @@ class MLflow(Tracker):
         self._outer, self._uri = outer, self._mlflow.get_tracking_uri()
         self._users = None if outer else self._mlflow.active_run()
         self._own: Any = None
-        self._id = ""
+        self._id, self._metric_keys = "", dict[str, str]()
         # MLflow keeps active runs for each thread, and its public way to change them waits for the server.
         self._fluent, self._users_runs = self._mlflow.tracking.fluent, []
         with suppress(AttributeError):
@@ -79,7 +79,18 @@ class MLflow(Tracker):
 
     def confirmed(self, noted: Reached) -> Reached:
         latest = {metric.key: metric.step for metric in self._client.get_run(self._id).data.to_proto().metrics}
-        return latest | {name: latest.get(_key(name), step) for name, step in noted.items()}
+        self._metric_keys |= {key: key for key in latest}
+        return latest | {name: latest.get(self._metric_key(name), step) for name, step in noted.items()}
+
+    def _metric_key(self, name: str) -> str:
+        """A store of files cannot hold both "a" and "a/b", so the later one gets another name."""
+        if name not in self._metric_keys:
+            key, taken = _key(name), self._metric_keys.values()
+            is_files = not self._uri.startswith(SQLITE) and _local_store(self._uri)
+            if is_files and any(key.startswith(f"{other}/") or other.startswith(f"{key}/") for other in taken):
+                key = f"{key.replace('/', '.')}_"
+            self._metric_keys[name] = key
+        return self._metric_keys[name]
 
     def describe(self, settings: dict[str, Any]) -> None:
         """MLflow lets no parameter change, so a new value of one becomes a tag."""
@@ -98,7 +109,7 @@ class MLflow(Tracker):
         for step, values in batch:
             for name, value in values.items():
                 if isinstance(value, int | float):
-                    numbers.append(self._mlflow.entities.Metric(_key(name), float(value), now, step))
+                    numbers.append(self._mlflow.entities.Metric(self._metric_key(name), float(value), now, step))
                 elif isinstance(value, str):
                     self._client.log_text(self._id, value, f"texts/{_key(name)}/step-{step:09d}.txt")
                 else:

@@ -9,11 +9,10 @@ from typing import Any
 
 import jinja2
 
+from treadle.display import colors
 from treadle.display.words import shown
 from treadle.errors import UsageError
 from treadle.runs.files import local_path, write_bytes
-
-PALETTE = ["#3b7dd8", "#e8793a", "#2fa572", "#d04f6b", "#8b68cf", "#1fa6b8", "#c29a1c", "#a0714f", "#d271be", "#7d8794"]
 
 
 def write_page(out: str | os.PathLike[str], content: dict[str, Any]) -> Path:
@@ -22,7 +21,9 @@ def write_page(out: str | os.PathLike[str], content: dict[str, Any]) -> Path:
     if target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"a page's file name must end in .html, but it is {target}")
     parts = content["parts"] + [part for _, own in content.get("each", []) for part in own]
-    has_plots = any(panel["kind"] in ("chart", "heatmap") for part in parts for panel in part["panels"])
+    panels = [panel for part in parts for panel in part["panels"]]
+    colors.paint([panel for panel in panels if panel["kind"] == "chart"])
+    has_plots = any(panel["kind"] in ("chart", "heatmap") for panel in panels)
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8") if has_plots else ""
     page = render("report.html", **content, plotly=plotly, written=f"{datetime.now(UTC):%Y-%m-%d at %H:%M} UTC")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -39,6 +40,6 @@ def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("treadle.display", "page")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     templates.filters["shown"] = shown
-    templates.globals["palette"] = PALETTE
+    templates.globals.update(palette=colors.PALETTE, look=colors.look)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates

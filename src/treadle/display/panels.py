@@ -1,19 +1,24 @@
 """What a report holds, as plain data. A panel is a dict with a "kind" and a "title", as a `Section` makes them."""
 
 import math
+import os
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
-from treadle.display import curves, sections, shares
+from treadle.display import columns, curves, scores, sections, shares
 from treadle.display.curves import Column, Curve, Logged
 from treadle.display.pictures import data_address, encode, logged_picture
+from treadle.display.settings import in_words, told_apart
 from treadle.errors import UsageError
+from treadle.runs import history
 from treadle.runs.files import read_json
 from treadle.runs.holds import validator_folders
 from treadle.runs.run import Run
@@ -35,13 +40,16 @@ def logged_by(run: Run) -> Logged:
         for name, validator in validator_folders(run.path).items()
         for step, record in validator.scores().items()
     )
-    return replace(curves.read(chain(run.rows(), scored)), forked_at=run.parent.get("step", 0))
+    rows = history.read_rows(run.path / history.FILE, parse=columns.parse) if run.path else run.rows()
+    logged = replace(columns.read(chain(rows, scored)), forked_at=run.parent.get("step", 0))
+    scores.place_tests(run, logged)
+    return logged
 
 
 def charts(logs: Mapping[str, Logged]) -> list[Panel]:
     """For one run, a chart for each quantity over all its data sets. For several, a chart for each name."""
     groups: dict[str, list[tuple[str, int | None, Curve]]] = {}
-    for color, (run, logged) in enumerate(logs.items()):
+    for place, (run, logged) in enumerate(logs.items()):
         for name, lines in logged.numbers.items():
             if name in BOOKKEEPING:
                 continue
@@ -54,7 +62,7 @@ def charts(logs: Mapping[str, Logged]) -> list[Panel]:
                 elif len(logs) == 1:
                     groups.setdefault(title, []).append((label + line.element, None, line))
                 else:
-                    groups.setdefault(name + line.element, []).append((run, color, line))
+                    groups.setdefault(name + line.element, []).append((run, place, line))
     # A lone point is no curve, and stands among the latest values.
     drawn = {title: group for title, group in groups.items() if any(len(line.steps) > 1 for *_, line in group)}
     most = _allowance([len(line.steps) for group in drawn.values() for *_, line in group])
@@ -87,8 +95,10 @@ def _allowance(lengths: list[int]) -> int:
     return most
 
 
-def _series(name: str, color: int | None, line: Curve, most: int) -> dict[str, Any]:
-    series: dict[str, Any] = {"name": name, "color": color, "joined": True, **line.thinned(most).points()}
+def _series(name: str, run: int | None, line: Curve, most: int) -> dict[str, Any]:
+    series: dict[str, Any] = {"name": name, "joined": True, **line.thinned(most).points()}
+    if run is not None:
+        series["run"] = run
     if len(line.steps) > curves.DENSE:
         series["means"] = line.means(min(150, max(2, most // 8))).points()
     return series
@@ -129,16 +139,34 @@ def _array(title: str, array: list[Any]) -> Panel:
     return sections.Section("").heatmap(matrix, title=title).panels[0]
 
 
-def stored_sections(run: Run) -> list[dict[str, Any]]:
+def stored_sections(run: Run, page: Path) -> list[dict[str, Any]]:
+    """`page` is the file that will show them, which links start from."""
     found = []
     for file in (run.path / sections.FOLDER).glob("*.json") if run.path else ():
         try:
             section = read_json(file)
-            members = list(map(sections.drawable, section["panels"]))
+            members = [_with_links(sections.drawable(panel), run, page) for panel in section["panels"]]
             found.append((float(section["order"]), str(section["title"]), members))
         except (OSError, UsageError, KeyError, TypeError, ValueError):
             found.append((math.inf, file.stem, [_note("", f"{file.name} is damaged, and was passed over.")]))
-    return [{"title": title, "panels": panels} for _, title, panels in sorted(found, key=lambda entry: entry[:2])]
+    found.sort(key=lambda entry: entry[:2])
+    return [{"title": title, "panels": panels, "leads": order < 0} for order, title, panels in found]
+
+
+def _with_links(panel: Panel, run: Run, page: Path) -> Panel:
+    if panel["kind"] != "table":
+        return panel
+    return panel | {"rows": [[linked(cell, cell, run, page) for cell in row] for row in panel["rows"]]}
+
+
+def linked(text: Any, target: Any, run: Run, page: Path) -> Any:
+    """The text as a link, if the target is a page inside the run."""
+    if run.path and isinstance(target, str) and target.endswith(".html"):
+        with suppress(OSError, ValueError):  # on Windows, no relative path leads to another drive
+            file = (run.path / target).resolve()
+            if file.is_relative_to(run.path.resolve()) and file.is_file():
+                return {"text": text, "href": quote(Path(os.path.relpath(file, page.resolve().parent)).as_posix())}
+    return text
 
 
 def profile(run: Run) -> list[Panel]:
@@ -157,10 +185,14 @@ def settings_of(run: Run) -> dict[str, Any]:
     )
 
 
+def settings(title: str, values: Mapping[str, Any]) -> Panel:
+    return pairs(title, ((name, in_words(name, value)) for name, value in values.items()))
+
+
 def parent(run: Run) -> Panel:
     """Where a fork began, and what it changed."""
     found = run.parent
-    changes = [(name, f"{old} → {new}") for name, (old, new) in found.get("changes", {}).items()]
+    changes = [(name, " → ".join(told_apart(name, both))) for name, both in found.get("changes", {}).items()]
     return pairs("Forked from", [("run", found.get("path")), ("step", found.get("step")), *changes])
 
 

@@ -12,9 +12,12 @@ from treadle.display import panels
 from treadle.display.curves import Curve, Logged
 from treadle.display.pages import render, write_page
 from treadle.display.panels import Panel
+from treadle.display.scores import best_columns, tested
+from treadle.display.settings import told_apart
 from treadle.display.words import duration, shown
 from treadle.errors import UsageError
 from treadle.remote.reading import open as open_run
+from treadle.runs.files import local_path
 from treadle.runs.run import Run
 
 MOST_RUNS = 100
@@ -34,8 +37,8 @@ def report(*runs: Run | str | os.PathLike[str], out: str | os.PathLike[str] | No
     if out is None:
         return None
     if len(opened) == 1:
-        return write_page(out, _one(opened[0]))
-    return write_page(out, _several(dict(zip(_names(opened), opened, strict=True))))
+        return write_page(out, _one(opened[0], local_path(out)))
+    return write_page(out, _several(dict(zip(_names(opened), opened, strict=True)), local_path(out)))
 
 
 def notebook_html(run: Run) -> str:
@@ -48,52 +51,81 @@ def notebook_html(run: Run) -> str:
     return render("notebook.html", **_heading(run, logged), error=run.error, rows=rows)
 
 
-def _one(run: Run) -> dict[str, Any]:
+def _one(run: Run, page: Path) -> dict[str, Any]:
     logged, bests, scores = panels.logged_by(run), panels.bests(run), _scores(run)
     notes = {name: f"best {shown(best['value'])} at step {best['step']:,}" for name, best in bests.items()}
-    settings = panels.pairs("Settings", panels.settings_of(run).items())
+    notes |= dict.fromkeys([name for name in scores if name.startswith("test/")], tested(run, logged))
+    settings = panels.settings("Settings", panels.settings_of(run))
+    own = _own_parts(run, logged, panels.IMAGE_BYTES, page)
     latest = panels.table("Latest values", ["name", "value"], [list(pair) for pair in scores.items()])
     return _heading(run, logged) | {
         "errors": [("The run failed", run.error)] if run.error else [],
         "tiles": [(name, value, notes.get(name, "")) for name, value in scores.items()][:TILES],
         "parts": [
+            *(part for part in own if part.get("leads")),
             *_part("Curves", panels.charts({"": logged})),
-            *_own_parts(run, logged, panels.IMAGE_BYTES),
+            *(part for part in own if not part.get("leads")),
             *_part("Details", [settings, *_records(run)] + [latest] * (len(scores) > TILES)),
         ],
     }
 
 
-def _several(runs: dict[str, Run]) -> dict[str, Any]:
+def _several(runs: dict[str, Run], page: Path) -> dict[str, Any]:
     logs = {name: panels.logged_by(run) for name, run in runs.items()}
-    scores = {name: _scores(run) for name, run in runs.items()}
-    metrics = sorted(dict.fromkeys(metric for own in scores.values() for metric in own), key=_importance)[:TILES]
-    rows = [[name, run.status, run.step, *map(scores[name].get, metrics)] for name, run in runs.items()]
-    settings = {name: panels.settings_of(run) for name, run in runs.items()}
-    keys = dict.fromkeys(key for own in settings.values() for key in own)
-    differing = [key for key in keys if len({str(own.get(key)) for own in settings.values()}) > 1]
-    cells = [[name, *(str(own.get(key, "–")) for key in differing)] for name, own in settings.items()]
-    tables = [panels.table("Results", ["run", "status", "step", *metrics], rows)]
-    tables += [panels.table("Settings that differ", ["run", *differing], cells)] if differing else []
-    shared = panels.pairs(
-        "Settings in common", [p for p in next(iter(settings.values())).items() if p[0] not in differing]
-    )
+    settings = [panels.settings_of(run) for run in runs.values()]
+    values = {key: [own.get(key) for own in settings] for own in settings for key in own}
+    differing = {key: told_apart(key, own) for key, own in values.items() if len(set(map(str, own))) > 1}
+    shared = panels.settings("Settings in common", {key: own[0] for key, own in values.items() if key not in differing})
+    results = _results(runs, logs)
+    tables = [_by_run("Results", runs, results, page)]
+    if differing := {key: own for key, own in differing.items() if set(own) != {"–"}}:
+        tables.append(_by_run("Settings that differ", runs, differing, page))
+    image_bytes = panels.IMAGE_BYTES // len(runs)
     each = [
-        (name, _own_parts(run, logs[name], panels.IMAGE_BYTES // len(runs)) + _part("Details", _records(run)))
+        (name, _own_parts(run, logs[name], image_bytes, page) + _part("Details", _records(run)))
         for name, run in runs.items()
     ]
     return {
         "title": f"{len(runs)} runs",
-        "subtitle": ", ".join(f"{n} {status}" for status, n in Counter(row[1] for row in rows).items()),
+        "subtitle": ", ".join(f"{n} {status}" for status, n in Counter(r.status for r in runs.values()).items()),
         "errors": [(f"{name} failed", run.error) for name, run in runs.items() if run.error],
+        "tiles": _winners(list(runs), results),
         "parts": [
             *_part("Over seeds and folds", _repeats([run for run in runs.values() if run.path])),
-            *_part("Runs", [table | {"swatches": True, "wide": True} for table in tables]),
-            *_part("Curves", panels.charts(logs)),
+            *_part("Runs", tables),
+            *(part | {"runs": list(runs)} for part in _part("Curves", panels.charts(logs))),
             *_part("Settings", [shared]),
         ],
         "each": each,
     }
+
+
+def _results(runs: dict[str, Run], logs: dict[str, Logged]) -> dict[str, list[Any]]:
+    """The best scores, and then the latest."""
+    columns = best_columns(runs, logs, {name: panels.bests(run) for name, run in runs.items()})
+    columns |= {"status": [run.status for run in runs.values()], "step": [run.step for run in runs.values()]}
+    scores = [_scores(run) for run in runs.values()]
+    if any(has_tests := [any(metric.startswith("test/") for metric in own) for own in scores]):
+        columns["tested"] = [
+            tested(runs[name], logs[name]) if has else None for name, has in zip(runs, has_tests, strict=True)
+        ]
+    metrics = sorted(dict.fromkeys(metric for own in scores for metric in own), key=_importance)[:TILES]
+    return columns | {metric: [own.get(metric) for own in scores] for metric in metrics}
+
+
+def _winners(names: list[str], results: dict[str, list[Any]]) -> list[tuple[str, Any, str]]:
+    """A tile for each best score, since a long table may have its winner out of sight."""
+    tiles = []
+    for score, cells in results.items():
+        if won := [(name, cell["winner"]) for name, cell in zip(names, cells, strict=True) if isinstance(cell, dict)]:
+            tiles.append((score, won[0][1], won[0][0] + f", tied with {len(won) - 1} more" * (len(won) > 1)))
+    return tiles[:TILES]
+
+
+def _by_run(title: str, runs: dict[str, Run], columns: dict[str, list[Any]], page: Path) -> Panel:
+    names = [panels.linked(name, "report.html", run, page) for name, run in runs.items()]
+    rows = [list(row) for row in zip(names, *columns.values(), strict=True)]
+    return panels.table(title, ["run", *columns], rows) | {"swatches": True, "wide": True}
 
 
 def _repeats(runs: list[Run]) -> list[Panel]:
@@ -102,7 +134,10 @@ def _repeats(runs: list[Run]) -> list[Panel]:
     if found is None or len(found.rows) == len(runs):
         return []
     header, *rows = found.cells()
-    means = panels.table("Mean ± standard deviation", header, rows) | {"wide": True}
+    worded = [told_apart(name, own) for name, own in zip(header, zip(*rows, strict=True), strict=True)]
+    means = panels.table("Mean ± standard deviation", header, [list(row) for row in zip(*worded, strict=True)]) | {
+        "wide": True
+    }
     return [means, panels.pairs("Not finished, so not counted", found.unfinished.items())]
 
 
@@ -110,9 +145,9 @@ def _records(run: Run) -> list[Panel]:
     return [panels.parent(run), panels.provenance(run), panels.checkpoints(run)]
 
 
-def _own_parts(run: Run, logged: Logged, image_bytes: int) -> list[dict[str, Any]]:
+def _own_parts(run: Run, logged: Logged, image_bytes: int, page: Path) -> list[dict[str, Any]]:
     outputs = _part("Outputs", panels.outputs(run, logged, image_bytes))
-    return panels.stored_sections(run) + outputs + _part("Where the time goes", panels.profile(run))
+    return panels.stored_sections(run, page) + outputs + _part("Where the time goes", panels.profile(run))
 
 
 def _part(title: str, members: list[Panel]) -> list[dict[str, Any]]:

@@ -25,6 +25,7 @@ class Section:
     """A titled part of a run's report. Each method adds a panel and returns the section.
 
     Numbers may be lists, arrays or tensors. Sections are shown by `order`, then by title.
+    Those with an order below 0 come first on the page, above the curves.
     """
 
     def __init__(self, title: str, *, order: float = 0) -> None:
@@ -37,7 +38,7 @@ class Section:
         return self._add("text", title, text=str(text), fixed=fixed)
 
     def table(self, rows: Iterable[Mapping[str, Any]], *, title: str = "") -> Self:
-        """A dict for each row. The columns are their keys."""
+        """A dict for each row. The columns are their keys. The path of a page inside the run becomes a link."""
         records = list(rows)
         header = list(dict.fromkeys(name for row in records for name in row))
         return self._add(
@@ -50,10 +51,10 @@ class Section:
         texts = _labels(captions, len(sources), "captions") if captions is not None else [""] * len(sources)
         return self._add("images", title, sources=sources, captions=texts)
 
-    def animation(self, gif: str | os.PathLike[str], *, title: str = "") -> Self:
-        """A GIF file, stored whole."""
+    def animation(self, gif: str | os.PathLike[str], *, title: str = "", alt: str = "") -> Self:
+        """A GIF file, stored whole. `alt` describes it to those who cannot see it."""
         source = "data:image/gif;base64," + base64.b64encode(Path(gif).read_bytes()).decode()
-        return self._add("images", title, sources=[source], captions=[""])
+        return self._add("images", title, sources=[source], captions=[""], alt=alt)
 
     def heatmap(
         self,
@@ -61,18 +62,26 @@ class Section:
         *,
         rows: Iterable[Any] | None = None,
         columns: Iterable[Any] | None = None,
+        marks: Iterable[Sequence[int]] = (),
         x: str = "",
         y: str = "",
         title: str = "",
     ) -> Self:
-        """A matrix, with its first row at the top. `rows` and `columns` label it; `x` and `y` name the axes."""
+        """A matrix, with its first row at the top. `rows` and `columns` label it; `x` and `y` name the axes.
+
+        `marks` are the (row, column) of cells to outline.
+        """
         matrix = _plain(values)
         if not matrix or not all(isinstance(row, list) and len(row) == len(matrix[0]) for row in matrix):
             raise UsageError("a heat map needs a matrix: one or more rows of equal length")
         height, width = len(matrix), len(matrix[0])
         rows = _labels(range(height) if rows is None else rows, height, "row labels")
         columns = _labels(range(width) if columns is None else columns, width, "column labels")
-        return self._add("heatmap", title, values=matrix, rows=rows, columns=columns, x=x, y=y)
+        cells = _plain(marks)
+        for cell in cells:
+            if not (isinstance(cell, list) and len(cell) == 2 and cell[0] in range(height) and cell[1] in range(width)):
+                raise UsageError(f"a mark must be a (row, column) of this {height} by {width} matrix, not {cell}")
+        return self._add("heatmap", title, values=matrix, rows=rows, columns=columns, marks=cells, x=x, y=y)
 
     def chart(
         self,
@@ -118,6 +127,10 @@ class Section:
 
 
 def drawable(panel: dict[str, Any]) -> dict[str, Any]:
+    if panel["kind"] == "chart":  # a copy, since the page adds to each series
+        return panel | {"series": [each | {"name": str(each["name"])} for each in panel["series"]]}
+    if panel["kind"] == "table":  # in a report's own tables, a dict is a link or a winner
+        return panel | {"rows": [[str(c) if isinstance(c, dict) else c for c in row] for row in panel["rows"]]}
     return panel | layout(panel["edges"]) if panel["kind"] == "graph" else panel
 
 

@@ -40,6 +40,8 @@ class Training(Bounded):
     """Text settings that may name a file or folder. If it exists, its absolute path is saved."""
     NAMES: ClassVar[tuple[str, ...]] = ()
     """Values of those settings that are built in, and never taken for a path."""
+    TEST_WEIGHTS: ClassVar[str] = "last"
+    """Or "best": those that the recipe's test scores are of, for the report to say."""
 
     data: str | None = None
     """What to train on."""
@@ -152,7 +154,7 @@ class Training(Bounded):
         compared = [field.name for field in dataclasses.fields(self) if field.compare]
         keywords["config"] = {name: values[name] for name in compared if name not in (*shared, "ranks", *SINKS)}
         values = {name: value for name, value in values.items() if name not in OF_ONE_CALL}
-        keywords["notes"] = {"recipe": recipe, "settings": values}
+        keywords["notes"] = {"recipe": recipe, "settings": values, "test_weights": self.TEST_WEIGHTS}
         return {name: value for name, value in keywords.items() if value is not None}
 
     def continued(self) -> Path | None:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ Row = dict[str, Any]
 FILE = "history.jsonl"
 
 
-def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
+def read_rows(path: Path, start: int = 0, parse: Callable[[bytes], Any] = json.loads) -> Iterator[Row]:
     """The whole rows from a byte offset on. A line that a kill cut short is left out."""
     if not path.exists():
         return
@@ -20,7 +20,7 @@ def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
         lines.seek(start)
         for line in lines:
             try:
-                row = json.loads(line)
+                row = parse(line)
             except (ValueError, RecursionError):
                 continue
             if isinstance(row, dict) and "step" in row:

@@ -15,7 +15,7 @@ def state_name(state: int) -> str:
 
 
 def cells_section(genotype: Genotype) -> "treadle.Section":
-    section = treadle.Section("Cells").text(str(genotype), fixed=True)
+    section = treadle.Section("Cells", order=-1).text(str(genotype), fixed=True)
     for kind, cell in genotype.cells.items():
         section.graph(_arrows(cell), title=f"{kind} cell")
     return section
@@ -32,7 +32,9 @@ def search_section(trace: Sequence[Mapping[str, Any]], alphas: Tensor) -> "tread
     for k, kind in enumerate(KINDS):
         lines = {name: (epochs, [row["shares"][k][o] for row in trace]) for o, name in enumerate(SEARCHED)}
         section.chart(lines=lines, x="epoch", y="probability, mean over edges", title=f"Operations in the {kind} cell")
-        section.heatmap(alphas[k].softmax(-1), rows=edges, columns=SEARCHED, title=f"Latest probabilities, {kind} cell")
+        strongest = enumerate((alphas[k][:, 1:].argmax(-1) + 1).tolist())  # "none", which is first, is never chosen
+        title = f"Latest probabilities, {kind} cell. Outlined: each edge's strongest, besides none"
+        section.heatmap(alphas[k].softmax(-1), rows=edges, columns=SEARCHED, marks=strongest, title=title)
     return section
 
 

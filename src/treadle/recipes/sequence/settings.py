@@ -17,6 +17,7 @@ MAX_RATE, MAX_LENGTH, MAX_WIDTH = 384_000, 10**8, 16_384
 @dataclass(kw_only=True)
 class Train(Training):
     NAMES: ClassVar = (BUILT_IN,)
+    TEST_WEIGHTS: ClassVar = "best"
     PRESETS: ClassVar = {
         "wayback": {"widths": [256], "periods": [1, 4, 4], "boundaries": [32, 16, 8]},
         "large": {

@@ -63,9 +63,8 @@ class TrainingPages:
         if not self._loop.outputs:
             return
         rows = [
-            {"name": name, "MACs": space.macs(path), "parameters": space.parameters(path)}
+            {"name": name, "widths": text(path), "MACs": space.macs(path), "parameters": space.parameters(path)}
             | {f"test {score}": metrics[f"test/{score}/{name}"] for score in ("accuracy", "loss")}
-            | {"widths": text(path)}
             for name, path in self._paths.items()
         ]
         points = [[row[key] for row in rows] for key in ("MACs", "test accuracy", "name")]

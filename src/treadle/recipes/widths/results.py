@@ -66,21 +66,23 @@ def save_section(run: "treadle.Run") -> None:
     epochs, jobs, uniform = summary["epochs"], summary["jobs"], summary["uniform"]
 
     def row(entry: dict[str, Any], label: str, values: dict[str, Any]) -> dict[str, Any]:
-        cost = {"FLOPs ratio": entry["macs"] / summary["baseline"], "MACs": entry["macs"], "widths": entry["path"]}
-        return {"epoch": entry["epoch"], "what": label} | values | cost
+        cost = {"widths": entry["path"], "MACs": entry["macs"], "FLOPs ratio": entry["macs"] / summary["baseline"]}
+        return {"what": label} | cost | {"epoch": entry["epoch"]} | values
 
     def job_row(job: dict[str, Any]) -> dict[str, Any]:
-        return row(job, f"▶ {job['kind']}", {name: job.get(name, "") for name in ("name", "status", *SCORES)})
+        return row(job, f"▶ {job['kind']}", {name: job.get(name, "") for name in ("status", *SCORES, "name")})
 
     def epoch_row(epoch: dict[str, Any]) -> dict[str, Any]:
         return row(
             epoch, "search", {"time (UTC)": epoch["time"], "search loss": epoch["means"]["total"], "lr": epoch["lr"]}
         )
 
-    section = treadle.Section("Paths", order=1)
+    section = treadle.Section("Paths", order=-1)
     compared = [job for job in jobs if job["kind"] in COMPARED]
     if compared:
         section.table(map(job_row, compared), title="The found path, and others of its cost")
+    elif epochs:
+        section.table([epoch_row(epochs[-1])], title="The likeliest path so far")
     method = run.config["method"]
     points = {f"modes, by {method}": _points([each | each["mode"] for each in epochs], "accuracy")}
     for kind in dict.fromkeys(job["kind"] for job in jobs):

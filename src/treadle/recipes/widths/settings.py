@@ -88,6 +88,7 @@ class Weights(Training):
 
 @dataclass(kw_only=True)
 class Train(Weights):
+    TEST_WEIGHTS: ClassVar = "best"
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {"paper": _PAPER | {"epochs": _UNTIL_PATIENCE_ENDS}}
 
     epochs: int | None = None

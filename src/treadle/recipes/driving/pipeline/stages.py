@@ -58,7 +58,7 @@ class Stages:
             save=treadle.At(0) | treadle.Every(steps=1),
             quiet=True,  # the networks have the progress bar
             config=settings.compared(),
-            notes={"recipe": "driving all", "settings": settings.saved()},
+            notes={"recipe": "driving all", "settings": settings.saved(), "test_weights": summary.WEIGHTS},
             sinks=[reporter],
         )
         with self._loop as loop:

@@ -13,6 +13,7 @@ from treadle.recipes.driving.sim.scoring import Score, pooled
 from treadle.recipes.driving.sim.settings import Density, Looks
 
 SCORES, FILM = Path("outputs/scores.csv"), Path("outputs/drive.gif")
+WEIGHTS = "last weights, or the teacher's best"
 COLUMNS = ("model", "look", "density", "routes", "nocrash", "traffic_school")
 
 
@@ -25,10 +26,13 @@ def write(folder: Path, settings: Pipeline, scores: Sequence[Score]) -> None:
         writer.writeheader()
         writer.writerows(map(asdict, scores))
     road = treadle.Section("On the road").text(_caution(settings))
+    if len(scores) < (planned := len(settings.models) * len(settings.looks) * len(settings.densities)):
+        road.text(f"Unfinished: {len(scores)} of {planned} scores. A total is shown once all of its densities are in.")
     if (folder / FILM).exists():
-        road.animation(folder / FILM, title="The first route: {}, {} look, {} traffic".format(*filmed(settings)))
-    if len(settings.densities) > 1:
-        road.table(map(_row, _by_look(scores)), title="Over all densities")
+        title = "The first route: {}, {} look, {} traffic".format(*filmed(settings))
+        road.animation(folder / FILM, title=title, alt=f"{title}. The driver's camera, above its speed and controls.")
+    if over_all := _over_all_densities(settings, scores):
+        road.table(map(_row, over_all), title="Over all densities")
     road.table(map(_row, scores), title="By density").save(folder)
 
 
@@ -43,7 +47,7 @@ def totals(scores: Sequence[Score]) -> dict[str, float]:
 
 
 def as_text(settings: Pipeline, scores: Sequence[Score]) -> str:
-    rows = [_row(each) for each in (*scores, *_by_look(scores) * (len(settings.densities) > 1))]
+    rows = [_row(each) for each in (*scores, *_over_all_densities(settings, scores))]
     line = "{:<10}{:<8}{:<9}{:>6}  {:<18}{:<18}{:>10}{:>6}{:>10}".format
     return "\n".join([line(*rows[0]), *(line(*row.values()) for row in rows), _caution(settings)])
 
@@ -55,8 +59,14 @@ def _caution(settings: Pipeline) -> str:
     ) + " With --oracle the networks only steer: the pedals are the expert's." * settings.oracle
 
 
-def _by_look(scores: Sequence[Score]) -> list[Score]:
-    return [pooled(list(group)) for _, group in groupby(scores, lambda each: (each.model, each.look))]
+def _over_all_densities(settings: Pipeline, scores: Sequence[Score]) -> list[Score]:
+    """Only where all have been driven: the light traffic comes first, and alone would flatter the model."""
+    return _by_look(scores, len(settings.densities)) if len(settings.densities) > 1 else []
+
+
+def _by_look(scores: Sequence[Score], least: int = 1) -> list[Score]:
+    groups = (list(group) for _, group in groupby(scores, lambda each: (each.model, each.look)))
+    return [pooled(group) for group in groups if len(group) >= least]
 
 
 def _row(one: Score) -> dict[str, Any]:
