@@ -281,3 +281,23 @@ def test_the_best_may_be_a_recorded_value_and_a_rule_without_values_is_named():
     assert said().count("there is no train/los so far") == 1
     train("sets", valid=treadle.Sets(a=table(9)), steps=1)
     assert "there is no valid/loss" in Path("sets/log.txt").read_text()
+
+
+def test_a_long_container_is_loaded_as_torch_loads_it():
+    def model(seed):
+        torch.manual_seed(seed)
+        layers = nn.Sequential(*(nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)) for _ in range(101)))
+        return nn.Sequential(nn.Linear(4, 3), layers)
+
+    trained, _, run = train("run", model=model(0), steps=1, compile=False)
+    torch.testing.assert_close(run.load(model(1)).state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_validating_an_average_in_the_checkpoints_buffers_changes_nothing():
+    def go(run):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 200), nn.Linear(200, 200), nn.Linear(200, 3))
+        return train(run, model=model, steps=4, average=0.5, valid=table(9), validate=1, save=1, keep="all")
+
+    assert_identical(saved := go("run"), go(False))
+    torch.testing.assert_close(saved[2].weights(), saved[0].state_dict(), rtol=0, atol=0)

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from xxhash import xxh3_64
 
 from treadle._torch.eager import uncompiled, uncompiled_key, version
+from treadle._torch.loading import load_state_dict
 from treadle.errors import UsageError
 from treadle.runs.subclasses import unwrapped
 from treadle.trees import gathered
@@ -83,7 +84,7 @@ def load_weights(module: Any, weights: dict[str, Any], origin: str, flexible: Co
         part = module.get_submodule(owner)
         setattr(part, name, buffer) if hasattr(part, name) else part.register_buffer(name, buffer)
     own.update({key: sharded_like(value, weights[key]) for key, value in own.items()})  # `own` has the versions
-    module.load_state_dict(own)
+    load_state_dict(module, own)
 
 
 def is_sharded(tensor: Any) -> bool:
