@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="attr-defined"
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from types import MethodType
@@ -32,6 +32,10 @@ def _one_by_one(method: Callable[..., Any]) -> Callable[..., list[Any]]:
     return foreach
 
 
+def _split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list(map(Tensor.view_as, flat.split([each.numel() for each in tensors]), tensors))
+
+
 foreach_add_ = _find("_foreach_add_", _one_by_one(Tensor.add_))
 foreach_lerp_ = _find("_foreach_lerp_", _one_by_one(Tensor.lerp_))
 foreach_mul = _find("_foreach_mul", _one_by_one(Tensor.mul))
@@ -39,6 +43,8 @@ foreach_mul_ = _find("_foreach_mul_", _one_by_one(Tensor.mul_))
 foreach_norm = _find("_foreach_norm", _one_by_one(torch.linalg.vector_norm))
 fused_adam_, fused_adamw_, fused_sgd_ = map(_find, ("_fused_adam_", "_fused_adamw_", "_fused_sgd_"))
 non_finite_check_and_unscale_ = _find("_amp_foreach_non_finite_check_and_unscale_")
+flatten = _find("_utils._flatten_dense_tensors", lambda tensors: torch.cat([each.reshape(-1) for each in tensors]))
+unflatten = _find("_utils._unflatten_dense_tensors", _split_like)
 # The public forms of these two check their arguments, or import the whole compiler.
 increment_version = _find("_C._increment_version", torch.autograd.graph.increment_version)
 set_deterministic = _find("_C._set_deterministic_algorithms", torch.use_deterministic_algorithms)
@@ -177,6 +183,22 @@ def broadcast_coalesced(tensors: list[Tensor]) -> None:
         return dist._broadcast_coalesced(dist.group.WORLD, tensors, 1 << 28, 0)  # type: ignore[arg-type]
     for tensor in tensors:
         dist.broadcast(tensor, 0)
+
+
+def buffers_in(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """As `buffers` gives them, in another order and several times faster."""
+    parts = dict.fromkeys(modules)
+    if not all(hasattr(part, "_buffers") and hasattr(part, "_modules") for part in parts):
+        return [buffer for part in parts for buffer in part.buffers()]
+    found, waiting = {}, [*parts]
+    for part in waiting:
+        for buffer in part._buffers.values():
+            found[id(buffer)] = buffer
+        for child in part._modules.values():
+            if child is not None and child not in parts:
+                parts[child] = None
+                waiting.append(child)
+    return [buffer for buffer in found.values() if buffer is not None]
 
 
 def is_in_fsdp(module: nn.Module) -> bool:

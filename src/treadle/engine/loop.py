@@ -90,7 +90,7 @@ class Loop:
             skipped = updates.end_step(step)
             parts.seeds.after(step.number)
             if ranks.size > 1:
-                ranks.broadcast(parts.state.named_buffers().values())
+                ranks.broadcast(parts.state.buffers())
             progress.step, progress.epoch = step.number, step.epoch
             step.events = {"step", "epoch"} if step.ends_epoch else {"step"}
             if parts.ema.decay:

@@ -94,6 +94,9 @@ class State:
     def named_buffers(self) -> dict[str, Tensor]:
         return {key: b for name, m in self.modules.items() for key, b in m.named_buffers(name) if not is_lazy(b)}
 
+    def buffers(self) -> list[Tensor]:
+        return [each for each in eager.buffers_in(self.modules.values()) if type(each) is Tensor or not is_lazy(each)]
+
     def reshaped(self) -> set[str]:
         """The buffers that have appeared during the run, or changed their shape."""
         return {key for key, buffer in self.named_buffers().items() if buffer.shape != self._shapes.get(key)}

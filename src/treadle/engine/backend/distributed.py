@@ -63,8 +63,8 @@ class Ranks:
         """Give every rank the values of rank 0."""
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for tensor in tensors if self.size > 1 else ():
-            if not is_sharded(tensor) and tensor.layout == torch.strided:
-                by_device.setdefault(tensor.device, []).append(tensor.detach())
+            if tensor.layout == torch.strided and not is_sharded(tensor):
+                by_device.setdefault(tensor.device, []).append(tensor.detach() if tensor.requires_grad else tensor)
         for together in by_device.values():
             eager.broadcast_coalesced(together)
 

@@ -114,7 +114,7 @@ class Backward:
             batch = clone_batch(pieces[0][0]) if self._copies else pieces[0][0]
             return [self._add(graph, loss, batch, parameters, False, (1, 1), None, None)], None
         all_reduce, nominal, passes = AllReduce(parameters, ranks) if ranks.size > 1 else None, self._plan.nominal, []
-        watcher = Watcher()
+        watcher, overlaps = Watcher(), bool(overlaps and all_reduce and all_reduce.can_overlap)
         if ranks.size == 1:  # on several, only the steps before can show that ranks may differ
             self._targets_per_sample = None
         for index, (batch, samples) in enumerate(pieces, 1):
