@@ -111,6 +111,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     record = _record(
         context, options, folder, origin, progress, state, loss, feed.source, valid, learning_rates, best, plan
     )
+    exits.enter_context(warm_heap(not context.plain, state.is_sharded and device.type == "cpu"))
     saved = find_checkpoint(context, folder, record, progress, feed, learning_rates, state)
     record.identity()  # before weights or hooks are put in the modules
 
@@ -159,7 +160,6 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     else:
         initialize(context, state, options.init)
     exits.enter_context(configured(device, options.deterministic, plan["threads"], context.say))
-    exits.enter_context(warm_heap(not context.plain))
     layout = channels_last(state.modules.values(), plan["channels_last"], device, context.precision)
     updates.channels_last = exits.enter_context(layout)
 

@@ -15,7 +15,8 @@ from treadle._torch import eager
 
 TRIM_THRESHOLD, MMAP_THRESHOLD = -1, -3  # of mallopt
 NOT_DETERMINISTIC = "does not have a deterministic implementation"
-_heap_users: list[None] = []
+LARGEST_ON_HEAP = 32 << 20
+_heap_users: list[int] = []
 _attention_overrides: list[torch.library.Library] = []
 
 
@@ -98,19 +99,23 @@ def _alerts_said(say: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def warm_heap(wanted: bool) -> Iterator[None]:
-    """glibc would hand each step's activations back to the system, and fault them in again page by page."""
+def warm_heap(wanted: bool, sharded: bool = False) -> Iterator[None]:
+    """glibc would hand each step's activations back to the system, and fault them in again page by page.
+
+    The layers that a `sharded` model gathers are handed back, or the holes they leave would add up to whole models.
+    """
     if not (wanted and _tunes_glibc()):
         yield
         return
     mallopt = ctypes.CDLL(None).mallopt
-    mallopt(MMAP_THRESHOLD, 32 << 20)
+    _heap_users.append(1 << 20 if sharded else LARGEST_ON_HEAP)
+    mallopt(MMAP_THRESHOLD, min(_heap_users))
     mallopt(TRIM_THRESHOLD, 1 << 30)
-    _heap_users.append(None)
     try:
         yield
     finally:
         _heap_users.pop()
+        mallopt(MMAP_THRESHOLD, min(_heap_users, default=LARGEST_ON_HEAP))
         if not _heap_users:
             mallopt(TRIM_THRESHOLD, 64 << 20)  # the old values cannot be read; glibc's own rise to these two
 

@@ -63,7 +63,7 @@ def need_shared_folder(ranks: Ranks, run: Path) -> None:
     if blind:
         raise UsageError(
             f"each rank writes and reads its own part of a sharded checkpoint, but rank {blind[0]} does not see "
-            f"the folder {run} of rank 0: put the run on storage that all hosts mount at the same path"
+            f"the folder {run} of rank 0: put the run, or for a URL TREADLE_CACHE, on storage that all hosts mount"
         )
 
 
