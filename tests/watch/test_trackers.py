@@ -27,7 +27,9 @@ BLOCK = 32768
 
 
 def log_everything(sink):
-    with treadle.Loop(None, state={}, steps=2, log=1, run="run", sinks=sink, config={"net": {"depth": 3}}) as loop:
+    with treadle.Loop(
+        None, state={}, steps=2, log=1, run="run", sinks=sink, config={"net": {"depth": 3}, "sizes": [4, 8]}
+    ) as loop:
         for step in loop:
             step.log({"half": step.number / 2, "pair": treadle.Last(torch.tensor([1.0, step.number]))})
             step.log({"picture": treadle.Image(PICTURE), "words": f"é {step.number}", "odd": treadle.Last(math.inf)})
@@ -227,6 +229,7 @@ def test_wandb_gets_numbers_images_text_settings_and_the_status():
         1,
     ]
     assert any(as_dict(each.update).get("net.depth") == 3 for each in records("config"))
+    assert any(as_dict(each.update).get("sizes") == [4, 8] for each in records("config"))
     assert [each.exit_code for each in records("exit")] == [0]
 
 

@@ -180,9 +180,9 @@ def profile(run: Run) -> list[Panel]:
 
 
 def settings_of(run: Run) -> dict[str, Any]:
-    return {name.removeprefix("optimizers."): value for name, value in _flat(run.settings)} | dict(
-        _flat(run.config or {})
-    )
+    """The config's lists stay lists, for the trackers."""
+    own = {name.removeprefix("optimizers."): value for name, value in _flat(run.settings)}
+    return own | dict(_flat(run.config or {}, joins=False))
 
 
 def settings(title: str, values: Mapping[str, Any]) -> Panel:
@@ -253,11 +253,11 @@ def _note(title: str, text: str) -> Panel:
     return {"kind": "text", "title": title, "text": text}
 
 
-def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(value: Any, prefix: str = "", joins: bool = True) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = value[0] if len(value) == 1 else dict(enumerate(value))
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _flat(item, f"{prefix}{name}.")
+            yield from _flat(item, f"{prefix}{name}.", joins)
     else:
-        yield prefix[:-1], ", ".join(map(str, value)) if isinstance(value, list) else value
+        yield prefix[:-1], ", ".join(map(str, value)) if joins and isinstance(value, list) else value
