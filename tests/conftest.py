@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,15 @@ settings.load_profile("seeded")
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_left():
+    """A test may count graphs, or compile them with faults."""
+    yield
+    left = getattr(sys.modules.get("treadle.engine.compile.graph"), "LEFT", {})
+    while left:
+        left.popitem()[1].clear()
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import config, maybe_mark_dynamic, reset_code, run
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule, Node
@@ -47,6 +48,18 @@ class Function:
 
     def clear(self) -> None:
         reset_code(self._function.__code__)
+
+
+def only_computes() -> bool:
+    """Whether the call that is being traced does nothing in Python but return its graph's results."""
+    try:
+        output = InstructionTranslator.current_tx().output
+        changed = output.side_effects._get_modified_vars()
+        lasting = {type(each).__name__ for each in changed if not type(each.mutation_type).__name__.endswith("New")}
+        lasting -= {"TorchFunctionModeStackVariable"}  # counts enters a mode, and leaves it
+        return not (lasting or output.random_calls or output.side_effects.tensor_hooks)
+    except AttributeError:
+        return False
 
 
 def blank_like(tensor: Tensor, shape: list[int], varying: list[int]) -> Tensor:

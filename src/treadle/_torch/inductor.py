@@ -36,11 +36,11 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def generate_code(
-    graph: Any, inputs: list[Any], deterministic: bool, settings: Any = None, decompositions: Any = None
+    graph: Any, inputs: list[Any], deterministic: bool, settings: Any = None, **keywords: Any
 ) -> Callable[..., Any]:
     # A kernel that is picked by timing may be another, and round otherwise, in the process that resumes.
     own = SETTINGS | {"deterministic": deterministic, "triton.autotune_pointwise": not deterministic}
-    code: Any = compile_fx(graph, inputs, config_patches=own | (settings or {}), decompositions=decompositions)
+    code: Any = compile_fx(graph, inputs, config_patches=own | (settings or {}), **keywords)
     return code
 
 

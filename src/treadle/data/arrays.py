@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -78,19 +79,46 @@ class Arrays(Described):
         for layout in {tensor.layout for tensor in tensors} - {torch.strided, torch.sparse_coo}:
             raise UsageError(f"torch cannot take rows of a {layout} tensor: use to_sparse_coo()")
         self._row_bytes = sum(math.prod(column.shape[1:]) * column.itemsize for column in columns) or 1
+        self._order: tuple[Any, Any] = None, None
         self._plain = type(data) is tuple and all(type(f) is torch.Tensor and f.ndim and f.is_cpu for f in data)
 
     def count(self, reading: Reading) -> int:
         return count_batches(self.length, reading, self.drop_last)
 
+    def rows(self, reading: Reading, epoch: int, start: int, count: int) -> torch.Tensor:
+        """Of `count` batches, from the one at `start`."""
+        size, key = batch_size_of(reading), (reading.seed, reading.shuffle, epoch)
+        if self._order[0] != key:
+            self._order = key, epoch_order(self.length, reading, epoch)
+        return torch.from_numpy(self._order[1][start * size : (start + count) * size])
+
+    def block(self, reading: Reading, epoch: int, start: int, count: int) -> Any:
+        """Those batches end to end."""
+        return self._cut(self.data, self.rows(reading, epoch, start, count))
+
+    def only_numbers(self) -> bool:
+        """Whether a batch is no more than rows of memory."""
+        return all(
+            (type(leaf) is torch.Tensor and leaf.ndim and leaf.is_cpu and not (leaf.is_sparse or leaf.requires_grad))
+            or (isinstance(leaf, np.ndarray) and leaf.ndim and leaf.dtype.kind in "biufc")
+            for leaf in _leaves(self.data)
+        )
+
+    def extents(self) -> list[tuple[int, int]]:
+        """Each column's first address, and where it would end if it were contiguous."""
+        columns = _leaves(self.data)
+        starts = [each.data_ptr() if isinstance(each, torch.Tensor) else each.ctypes.data for each in columns]
+        return [(start, start + each.nbytes) for start, each in zip(starts, columns, strict=True)]
+
     def read(self, reading: Reading, epoch: int, start: int) -> Iterator[tuple[Any, int]]:
         size = batch_size_of(reading)
-        order = torch.from_numpy(epoch_order(self.length, reading, epoch)[start * size : self.count(reading) * size])
+        order = self.rows(reading, epoch, start, self.count(reading) - start)
         plain = self._plain and reading.ranks == 1
         # Scoring edits nothing, so its small batches are gathered many at a time.
         gathered = plain and not reading.training and min(SPLIT_AHEAD, BLOCK_BYTES // (size * self._row_bytes))
-        for first in range(0, len(order), ahead := (gathered or SPLIT_AHEAD) * size):
-            block = order[first : first + ahead]
+        ahead, lead = (gathered or SPLIT_AHEAD) * size, size * bool(start)  # after a skip, one batch may be all
+        for first, last in pairwise([0, *range(lead or ahead, len(order), ahead), len(order)]):
+            block = order[first:last]
             sizes = [min(size, left) for left in range(len(block), 0, -size)]
             if gathered and not any(column.is_sparse or column.requires_grad for column in self.data):
                 columns = [column.index_select(0, block).split_with_sizes(sizes) for column in self.data]

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from itertools import islice
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from treadle.data.adapters import Nothing, Zip
+from treadle.data.arrays import Arrays
 from treadle.data.base import Reading, Source
 from treadle.data.batches import Batches, count_samples, to_device
 from treadle.errors import UsageError
@@ -29,6 +30,8 @@ class Feed:
         self.waited = 0.0
         """Seconds spent reading while the device had nothing to do."""
         backend = torch.get_device_module(reading.device)
+        self.reads_blocks = type(source) is Arrays and accumulate == reading.ranks == 1 and source.only_numbers()
+        """Whether `peek` and `skip` may be used."""
         self._on_cpu, self._stream = reading.device.type == "cpu", getattr(backend, "current_stream", None)
         self._reader: Iterator[tuple[Any, int | None]] | None = None
         self._ahead: Any = None
@@ -59,6 +62,17 @@ class Feed:
         if isinstance(self.source, Zip):
             return tuple(map(Batches, zip(*batches, strict=True))), list(counts)
         return Batches(batches), list(counts)
+
+    def inner_batches_left(self) -> int:
+        """Those before the epoch's last, which may be short."""
+        return (self.count or 0) - self.offset - 1
+
+    def peek(self, count: int) -> Any:
+        """The next batches, end to end."""
+        return cast(Arrays, self.source).block(self.reading, self.epoch, self.offset, count)
+
+    def skip(self, count: int) -> None:
+        self.offset, self.ended, self._reader = self.offset + count, False, None
 
     def ends_epoch(self) -> bool:
         """This may read the next batch, which may be made from the model. So ask late, but before the next step."""

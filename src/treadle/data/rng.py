@@ -96,6 +96,9 @@ class StepSeeds:
             random.seed(self._idle[2])
             random.getrandbits(64 * (index + 1))
             np.random.random(index + 1)
+        self.seed_torch(step)
+
+    def seed_torch(self, step: int) -> None:
         mixed = (self._base ^ step) * 0x9E3779B97F4A7C15 % 2**64
         seed_torch(mixed ^ mixed >> 32)  # the CPU's generator reads only the low half
 

@@ -21,7 +21,7 @@ class BetweenSteps:
         self._save_due, self._has_sinks = Alarm(options.save), any(self._ranks.gather(bool(parts.logger.sinks)))
         self._validate = parts.context.timer.timed("validation", parts.validation)
         self._run = parts.context.timer.timed("logging", self._all_that_is_due)
-        self._quiet_until = 0.0
+        self.quiet_until = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -59,7 +59,7 @@ class BetweenSteps:
     def may_be_due(self, step: Step) -> bool:
         parts = self._parts
         pressing = step.ends_epoch or self._progress.stop_reason or parts.signals.number or parts.logger.pending
-        return bool(pressing or step.number >= self._quiet_until or parts.status.clock() >= parts.status.next_tick)
+        return bool(pressing or step.number >= self.quiet_until or parts.status.clock() >= parts.status.next_tick)
 
     def __call__(self, step: Step) -> None:
         self._run(step)
@@ -80,9 +80,9 @@ class BetweenSteps:
             self._ranks.on_rank0(parts.saver.wait)
             parts.context.say(f"Stopped by a signal at step {step.number}.")
             raise signals.ending(parts.finish.signal)
-        if self._ranks.size == 1 and progress.step >= self._quiet_until:  # several ranks must meet at each step
+        if self._ranks.size == 1 and progress.step >= self.quiet_until:  # several ranks must meet at each step
             alarms = (self._save_due, parts.validation.due, *parts.logger.alarms)
-            self._quiet_until = min([progress.limit[1]] + [alarm.trigger.earliest(progress.step) for alarm in alarms])
+            self.quiet_until = min([progress.limit[1]] + [alarm.trigger.earliest(progress.step) for alarm in alarms])
 
     def _agree(self, step: Step) -> None:
         """Read the clock and the stop flags. All ranks come to the same."""

@@ -33,6 +33,7 @@ def fit(
     keywords.setdefault("score", loss_of)
     whole = ChainMap({} if state is None else state, {"model": model, "optimizer": optimizer})
     with Loop(data, state=whole, loss=loss, **keywords) as loop:
+        loop._body = optimizer, loss_of
         for step in loop:
             step.log(step.update(optimizer, loss_of))
             del step  # and its batch, before the next is moved to the device

@@ -25,6 +25,7 @@ class Hooks:
         before = [hook.before_step for hook in hooks if hasattr(hook, "before_step")]
         after = [getattr(hook, "after_step", hook) for hook in hooks if hasattr(hook, "after_step") or callable(hook)]
         self._before, self.after = ([context.timer.timed("hooks", hook) for hook in each] for each in (before, after))
+        self.sees_each_step = bool(before or after)
         self._drawing = [hook for hook in hooks if not isinstance(hook, Monitor) or hook.may_draw]
         self._draws_before = any(hasattr(hook, "before_step") for hook in self._drawing)
         # Saved under names that stay the same when other hooks come or go.

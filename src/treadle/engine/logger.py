@@ -14,12 +14,14 @@ from treadle.engine.context import Context, Resume, StepRecord
 from treadle.engine.options import Options
 from treadle.engine.status import Status
 from treadle.errors import UsageError
+from treadle.metrics.aggregates import Aggregate
 from treadle.metrics.monitor import Monitor
 from treadle.metrics.triggers import Alarm
 from treadle.metrics.values import Carry
 from treadle.metrics.window import Window, plain
 from treadle.runs.folder import Folder
 from treadle.runs.history import Row, finite
+from treadle.trees import on_tensors
 
 
 class Logger:
@@ -54,6 +56,19 @@ class Logger:
                 self.pending[f"train/{name}"] = self.stored(name, value, step.number)
             else:
                 self._window.add(name, value, step.count_of(value), step.number)
+
+    def log_steps(self, name: str, value: Any, count: Any, rows: Mapping[Tensor, Tensor], steps: range) -> None:
+        """As `log` at each of these steps. `rows` holds what each tensor of the value and its count was at each."""
+        counts = rows[count] if isinstance(count, Tensor) else count
+        if isinstance(value, Tensor):
+            return self._window.add_rows(name, rows[value], counts)
+
+        def at(index: int, tree: Any) -> Any:
+            return on_tensors(lambda tensor: rows[tensor][index].clone(), tree)
+
+        for index, number in enumerate(steps if value is not None else ()):
+            own = value.of(at(index, value.parts), value.then) if isinstance(value, Aggregate) else value
+            self._window.add(name, own, at(index, count), number)
 
     def stored(self, name: str, value: Any, step: int) -> Any:
         """A single value as the history holds it."""

@@ -4,16 +4,20 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import Any, Self, Unpack
 
+from torch.optim import Optimizer
+
 from treadle.data.rng import reseed
 from treadle.engine.between import BetweenSteps
 from treadle.engine.dry_run import shortened
 from treadle.engine.keywords import Keywords
+from treadle.engine.multistep import Multistep
 from treadle.engine.opening import open_run
 from treadle.engine.options import Options
 from treadle.engine.profile import Profile
 from treadle.engine.setup import set_up
 from treadle.engine.state import State
 from treadle.engine.step import Step
+from treadle.engine.update.backward import Loss
 from treadle.errors import UsageError
 
 
@@ -35,6 +39,7 @@ class Loop:
         if self._options.epochs is None and self._options.steps is None:
             raise UsageError("give a limit: epochs= or steps= (math.inf runs until stopped)")
         self._ready = False
+        self._body: tuple[Optimizer, Loss] | None = None  # `fit` tells that its body is one update, and logging it
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
@@ -66,24 +71,21 @@ class Loop:
 
     def _steps(self) -> Iterator[Step]:
         parts, between = self._parts, self._between
-        progress, feed, hooks, updates, ranks = (
-            parts.progress,
-            parts.feed,
-            parts.hooks,
-            parts.updates,
-            parts.context.ranks,
-        )
+        progress, feed, hooks, updates = parts.progress, parts.feed, parts.hooks, parts.updates
+        ranks, multistep = parts.context.ranks, self._body and Multistep.of(parts, *self._body)
         update_ema = parts.context.timer.timed("optimizer", parts.ema.update)
         if not progress.finished:
             between.begin()
         while not progress.finished:
+            if multistep:
+                self._thaw()
+                multistep(between.quiet_until)
             epoch = feed.epoch + 1
             batch, counts = parts.next_batch()
             step = Step(parts.actions, progress, progress.step + 1, epoch, feed.ended, batch, counts)
             parts.learning_rates.before_step(step, progress.total)
             hooks.before_step(step)
-            for name in parts.state.switch_to_train() if parts.state.in_eval else ():
-                self.say(f"Note: {name} is no longer frozen, and trains in train mode from step {step.number}.")
+            self._thaw()
             parts.seeds.before(step.number)
             updates.current = step
             yield step
@@ -103,3 +105,8 @@ class Loop:
                 between(step)
             del step, batch  # before the next batch is moved to the device
         reseed("end", self.seed, self.rank)  # for what follows the `for`, whether or not this process took a step
+
+    def _thaw(self) -> None:
+        state, number = self._parts.state, self._parts.progress.step + 1
+        for name in state.switch_to_train() if state.in_eval else ():
+            self.say(f"Note: {name} is no longer frozen, and trains in train mode from step {number}.")

@@ -82,6 +82,9 @@ class Updates:
         self._exits.enter_context(self._manual[-1].hooks)
         return update
 
+    def of(self, optimizer: Optimizer) -> Update:
+        return self._each[optimizer]
+
     def run(self, step: StepRecord, optimizer: Optimizer, loss: Loss, pieces: list[Piece], stepping: bool) -> Any:
         """Returns the pass, and in fp16 whether it was skipped, which only rank 0 counts."""
         key = (optimizer, getattr(loss, "__code__", None))

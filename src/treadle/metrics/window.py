@@ -61,6 +61,24 @@ class Window:
         self._queue.put((name, item))
         self._receive(self._queue.arrived())
 
+    def add_rows(self, name: str, rows: torch.Tensor, samples: Any) -> None:
+        """As `add` of each row in turn, to the last bit. `samples` is one number, or a tensor of one for each."""
+        each = isinstance(samples, torch.Tensor)
+        counts = samples.tolist() if each else [samples] * len(rows)
+        if rows.ndim == 1 and all(counts):
+            for value, count in zip(rows.tolist(), counts, strict=True):
+                self._tally(name, value * count, count)
+        elif rows.dtype is torch.bool and all(counts) and self._is_whole_number(name):
+            self._tally(name, int(rows.count_nonzero()), rows.numel())
+        else:
+            for index, row in enumerate(rows):
+                self.add(name, row, samples[index] if each else samples)
+
+    def _is_whole_number(self, name: str) -> bool:
+        """Whether its running total is one, to which counts add alike in any order."""
+        items = self._items.get(name)
+        return not (items and _is_tally(items[-1])) or items[-1].parts[0].is_integer()
+
     def _receive(self, count: int | None = None) -> None:
         for name, item in self._queue.take(count):
             self._append(name, item)

@@ -1,6 +1,7 @@
 """Tuning for CPU graphs, on the versions of torch that it was tested on. Others get Inductor's own choices."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ def generate_code(graph: Any, inputs: list[Any], deterministic: bool) -> Callabl
     settings = private.settings(small, _PostGradPass(small), ATEN_GRAIN // torch.get_num_threads())
     # On one thread a generated scatter is deterministic too, and much faster than the kernel that the flag asks for.
     with determinism(torch.are_deterministic_algorithms_enabled() and not small):
-        return inductor.generate_code(graph, inputs, deterministic, settings, _Table(small))
+        generate = partial(inductor.generate_code, graph, inputs, deterministic, settings, decompositions=_Table(small))
+        return private.Code(generate)
 
 
 def _interpolate(*arguments: Any, **keywords: Any) -> Any:

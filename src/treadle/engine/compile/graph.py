@@ -10,10 +10,13 @@ from treadle.data.rng import fork_rng, global_state, rng_restorer
 from treadle.data.workers import shielded
 from treadle.engine.backend.device import is_oom
 from treadle.engine.compile.kernel import Call, Kernel, digest_of
+from treadle.engine.compile.tape import Tape
 from treadle.engine.compile.verify import Mismatch
 from treadle.trees import tensors_in
 
 LONGEST_UNROLLED, MOST_ROWS_UNROLLED, LARGEST_UNROLLED = 64, 256, 32768
+MOST_LEFT = 8
+LEFT: dict[Any, "Graphs"] = {}
 
 
 class Reached(BaseException):
@@ -22,13 +25,15 @@ class Reached(BaseException):
 
 class Graphs:
     def __init__(
-        self, function: Callable[..., Any], device: torch.device, deterministic: bool, admit: Callable[[str], None]
+        self, function: Callable[..., Any], device: torch.device, deterministic: bool, admit: Callable[[str], Any]
     ) -> None:
         """`function` must give None unless it is being traced. `admit` may refuse a new graph, given its digest."""
         self._function, self._device = dynamo.Function(function, self._backend), device
         self._deterministic, self._admit = deterministic, admit
         self._kernels: list[Kernel] = []
         self._tracing = self._draws = False
+        self._admitted: set[Kernel] = set()
+        self._peeked: list[Any] | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         """None if no graph that has been rehearsed serves these arguments."""
@@ -42,6 +47,20 @@ class Graphs:
                 return None
             raise
 
+    def tapes(self) -> list[Tape]:
+        """Those whose steps can be taken without the function."""
+        return [kernel.tape for kernel in self._kernels if kernel.tape and kernel.tape.calls and kernel.only_computes]
+
+    def peek(self, *arguments: Any) -> Any:
+        """Check the guards and run nothing. Gives the graph, its inputs, and the result made of its tape's buffers."""
+        self._peeked = peeked = []
+        try:
+            return (result := self._function.run(*arguments)) and (*peeked, result)
+        except Reached:
+            return None
+        finally:
+            self._peeked = None
+
     def trace(self, arguments: Sequence[Any], call: Call) -> None:
         """Make a graph for these arguments, unless there is one."""
         with inductor.settings_kept():
@@ -54,6 +73,9 @@ class Graphs:
             return False
         kernel, inputs = reached
         if not kernel.ready:
+            if kernel not in self._admitted:  # it counts as it would in a process that had to trace it
+                self._admit(kernel.digest)
+                self._admitted.add(kernel)
             kernel.rehearse(inputs, call, check=kernel.digest not in checked)
             checked += {kernel.digest} - {*checked}
             self._draws |= kernel.draws
@@ -75,11 +97,17 @@ class Graphs:
     def _backend(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
         self._admit(digest_of(graph, inputs))
         self._kernels.append(kernel := Kernel(graph, inputs, self._device, self._deterministic))
+        self._admitted.add(kernel)
 
         def enter(*inputs: Any) -> Any:
             if self._tracing or not kernel.ready:
                 raise Reached(kernel, inputs)
-            return kernel(inputs)
+            if self._peeked is None:
+                return kernel(inputs)
+            if not (kernel.only_computes and kernel.tape and kernel.tape.serves(inputs)):
+                raise Reached(kernel, inputs)
+            self._peeked += kernel, inputs
+            return kernel.tape.outputs
 
         return enter
 
@@ -98,6 +126,25 @@ class Graphs:
         while self._kernels:
             self._kernels.pop().close()
         self._function.clear()
+        self._admitted.clear()
+
+    @classmethod
+    def reused(cls, key: Any, *arguments: Any) -> "Graphs":
+        """Those that an earlier run has left under this key, or else new ones. Their guards tell if they serve."""
+        graphs = LEFT.pop(key, None) or cls(*arguments)
+        graphs._admit = arguments[-1]
+        return graphs
+
+    def leave(self, key: Any) -> None:
+        """For a later run of a sweep or a cross-validation."""
+        for kernel in self._kernels:
+            kernel.close()
+        self._admit, self._admitted = bool, set()
+        if key in LEFT or not 0 < len(self._kernels) <= MOST_LEFT:
+            return self.clear()
+        LEFT[key] = self
+        if len(LEFT) > MOST_LEFT:
+            LEFT.pop(next(iter(LEFT))).clear()
 
 
 def reason_for(error: BaseException) -> str:

@@ -15,7 +15,8 @@ from treadle._torch import dynamo, eager, inductor
 from treadle.data.rng import global_state, rng_restorer
 from treadle.engine.backend.memory import retried_without_pools
 from treadle.engine.compile.replay import Replay
-from treadle.engine.compile.verify import Mismatch, compare, compare_step, on_host
+from treadle.engine.compile.tape import Tape
+from treadle.engine.compile.verify import Mismatch, compare, compare_step, on_host, same_bits
 from treadle.trees import tensors_in
 
 ALWAYS_BACKED_UP = 16 << 20  # bytes
@@ -52,9 +53,11 @@ class Kernel:
         # A CUDA graph repeats what the device did, and nothing that the host did for it.
         values = tensors_in([*map(dynamo.fake_value, nodes)])
         self._may_replay = bool(self._gradients) and all(isinstance(each, Tensor) for each in inputs)
-        self._may_replay &= all(each.is_cuda and type(each.numel()) is int for each in values)
+        self._may_replay &= all(each.device.type == device.type and type(each.numel()) is int for each in values)
         self._may_replay &= not any(map(dynamo.is_custom_operator, nodes))
+        self.only_computes = dynamo.only_computes()
         self._code = _generator(device)(graph, inputs, deterministic)
+        self.tape: Tape | None = None
         self._replay: Replay | None = None
         self._written: list[int] = []
         """The inputs that it changes, but for those that the optimizer's step does. That comes last."""
@@ -70,6 +73,7 @@ class Kernel:
             for tensor, old in before.items():
                 tensor.data.copy_(old)
 
+        check = check and self._reference is not None  # else an earlier run has checked it
         try:
             if check:
                 with torch.set_grad_enabled(torch.is_grad_enabled()):  # it ends where the step would turn that back
@@ -82,7 +86,9 @@ class Kernel:
             changed = [i for i, old in zip(self._may_write, versions, strict=True) if eager.version(inputs[i]) != old]
             self._written = [index for index in changed if inputs[index] not in stepped]
             self._refuse_large_writes(inputs, call)
-            if self._may_replay:
+            if self._may_replay and hasattr(self._code, "watched"):
+                outputs = self._rehearse_tape(inputs, call, changed, outputs, undo)
+            elif self._may_replay and self._device.type == "cuda":
                 del outputs
                 self._prepare_replay(inputs, call)
                 undo()
@@ -104,10 +110,23 @@ class Kernel:
         if sum(inputs[index].nbytes for index in self._written) > most:
             raise Mismatch("the loss changes more in place than could be backed up at each step")
 
+    def _rehearse_tape(
+        self, inputs: Sequence[Tensor], call: Call, changed: list[int], expected: Any, undo: Callable[[], None]
+    ) -> Any:
+        """It is kept if a play gives the code's very outputs. Either way, the inputs end as one call leaves them."""
+        tape = Tape(self._code, _of_batch(inputs, call), changed, self._written)
+        with suppress(Exception):
+            for _ in ("record", "play"):
+                undo()
+                outputs = tape(*inputs)
+            if tape.calls and all(map(same_bits, outputs, expected)):
+                self.tape = tape
+                return outputs
+        undo()
+        return self._code(*inputs)
+
     def _prepare_replay(self, inputs: Sequence[Tensor], call: Call) -> None:
-        batch = set(tensors_in(call.batch))
-        copied = {index for index, tensor in enumerate(inputs) if tensor in batch}
-        replay = Replay(self._code, copied, self._written, {*self._gradients.values()})
+        replay = Replay(self._code, _of_batch(inputs, call), self._written, {*self._gradients.values()})
         with suppress(RuntimeError):  # it has waited for the device, or run out of memory
             replay.warm_up(inputs)
             self._replay = replay
@@ -123,19 +142,27 @@ class Kernel:
         return retried_without_pools(self._run, inputs, rng_restorer())
 
     def _run(self, inputs: Sequence[Any]) -> Any:
+        code = self.tape or self._code
         if not self._written:
-            return self._code(*inputs)
+            return code(*inputs)
         written = [inputs[index].data for index in self._written]
         backups = [tensor.clone() for tensor in written]
         try:
-            return self._code(*inputs)
+            return code(*inputs)
         except Exception:
             inductor.foreach_copy_(written, backups)
             raise
 
     def close(self) -> None:
+        """Let go of the run's tensors. Another run may rehearse it again."""
         if self._replay:
             self._replay.release()
+        self.ready, self.tape, self._replay = False, None, None
+
+
+def _of_batch(inputs: Sequence[Tensor], call: Call) -> set[int]:
+    batch = set(tensors_in(call.batch))
+    return {index for index, tensor in enumerate(inputs) if tensor in batch}
 
 
 def _generator(device: torch.device) -> Callable[..., Callable[..., Any]]:

@@ -1,6 +1,8 @@
 """An update through graphs, as its plan says. Whatever fails here, the update goes on eagerly."""
 
 from collections.abc import Callable
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import torch
@@ -19,10 +21,13 @@ from treadle.engine.context import Context
 from treadle.engine.update.backward import Loss, Piece
 from treadle.engine.update.plan import Fallback, Plan, cannot_resume
 from treadle.engine.update.update import Update
+from treadle.metrics.aggregates import Aggregate
+from treadle.metrics.values import JOINABLE
 from treadle.trees import on_tensors, tensors_in
 
 MOST_GRAPHS = 4
 MOST_MISSES = 8
+BYTES_A_CALL = 256 << 20
 Numbers = list[tuple[float, ...]]
 
 
@@ -41,6 +46,8 @@ class CompiledUpdate:
         """`compiling` gives a context for each compile. `due` is where an earlier process fell back to eager."""
         self._update, self._plan, self._device = update, update.plan, context.device
         self._compiling, self._snapshot, self._due, self._fell_back = compiling, snapshot, due, fell_back
+        self._deterministic = deterministic
+        self._key: Any = None
         self._graphs = Graphs(stages, context.device, deterministic, self._admit)
         scale = update.scaler.scale if update.scaler else None
         self._work = self._whole = Work(context.device.type, HALF_TYPES.get(context.precision), [], scale=scale)
@@ -54,7 +61,9 @@ class CompiledUpdate:
         self._traced: list[str] = []
         self._step = self._calls = 0  # the latest step, and how many of its calls have run compiled
         self._has_lent = self._has_run = False
-        self.close = self._graphs.clear
+
+    def close(self) -> None:
+        self._graphs.leave(self._key)
 
     def gradients(self, step: int, loss: Loss, batch: Any, joined: bool, weights: tuple[float, float]) -> Any:
         parameters = self._update.fused.trainable
@@ -66,12 +75,47 @@ class CompiledUpdate:
         return (outcome := self._run_gradients(step, loss, batch, work, [weights])) and outcome[:2]
 
     def update(self, step: int, loss: Loss, batch: Any) -> Outcome | None:
+        for parameter in self._update.fused.every:
+            parameter.grad = None
+        return self._run_update(step, loss, batch, self._whole_work(), self._update.fused.numbers())
+
+    def _whole_work(self) -> Work:
         fused = self._update.fused
         if self._whole.groups is not fused.groups:
             self._whole = self._work._replace(parameters=fused.trainable, groups=fused.groups, clip=self._update.clip)
-        for parameter in fused.every:
-            parameter.grad = None
-        return self._run_update(step, loss, batch, self._whole, fused.numbers())
+        return self._whole
+
+    def repeatable(self, steps: range) -> range:
+        """Those of the steps that a player may take. A call stays short, so that a stop signal is soon seen."""
+        if not (tapes := self._graphs.tapes()):
+            return steps[:0]
+        steps = steps[: BYTES_A_CALL // max(tape.size for tape in tapes)]
+        return steps[: max(0, self._due.step - steps.start)] if self._due else steps
+
+    def player(self, loss: Loss, block: Any, size: int, extents: list[tuple[int, int]]) -> Any:
+        """For batches of `size` that lie end to end in `block`, and are cut from the memory in `extents`.
+
+        Gives the player, the pass whose tensors it keeps, and whether it draws. None if the steps must run one by one.
+        """
+        work, batch = self._whole_work(), on_tensors(lambda rows: rows[:size], block)
+        if self._update.backward.eager_only or eager.has_gradient_hooks(work.parameters):
+            return None
+        if not shapes.covers(self._plan, batch) or not (
+            peeked := self._graphs.peek(loss, batch, work, self.follow_settings())
+        ):
+            return None
+        kernel, inputs, (found, _, norm) = peeked
+        values = [each.parts if isinstance(each, Aggregate) else each for each in found.values.values()]
+        numeric = all(isinstance(each, (*JOINABLE, NoneType)) for each in found.values.values())
+        if not numeric or any(kernel.tape.changes(*extent) for extent in extents):
+            return None
+        blocks = dict(zip(tensors_in(batch), tensors_in(block), strict=True))
+        player = kernel.tape.player(inputs, blocks, tensors_in([found.objective, norm, values, found.denominators]))
+        return player and (player, found, kernel.draws)
+
+    def follow_settings(self) -> Tensor:
+        """Bring the learning rates that the graph reads up to date."""
+        return self._table(self._update.fused.numbers(), self._whole)
 
     def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
         """A batch that runs eagerly cannot use a CUDA graph's pool, and may need its memory."""
@@ -128,6 +172,9 @@ class CompiledUpdate:
         # A graph's code and limits follow the sizes that it was traced with, so every process traces the same ones.
         example = _example(batch, plan) if plan.varying else batch
         call = Call(example, work.half is not None, work.parameters, self._update.optimizer if work.groups else None)
+        key = (_code_of(loss), self._device, self._deterministic, repr((plan.shape, plan.varying)))
+        if not self._traced:
+            self._key, self._graphs = key, Graphs.reused(key, stages, self._device, self._deterministic, self._admit)
         with self._compiling():
             self._graphs.trace((loss, example, work, numbers), call)
             if not self._graphs.rehearse(arguments, call._replace(batch=batch), plan.graphs):
@@ -167,6 +214,12 @@ class CompiledUpdate:
         else:
             table.copy_(torch.tensor(numbers, dtype=table.dtype), non_blocking=True)
         return table
+
+
+def _code_of(loss: Any) -> Any:
+    while isinstance(loss, partial):
+        loss = loss.func
+    return getattr(loss, "__code__", type(loss))
 
 
 def _example(batch: Any, plan: Plan) -> Any:

@@ -19,6 +19,10 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(*(each.detach().flatten().contiguous().view(torch.uint8) for each in (first, second)))
+
+
 def compare(results: list[Tensor], expected: list[Tensor], inputs: int, half: bool) -> None:
     """The last of them, as many as `inputs`, are inputs that the graph may have changed."""
     outputs = [each for each in expected[: len(expected) - inputs] if _is_inexact(each)]

@@ -37,6 +37,8 @@ class Compiled(Protocol):
     def update(self, step: int, loss: Loss, batch: Any) -> tuple[Pass, list[Any], Tensor] | None:
         """With the clip and the optimizer's step. Gives the gradients' norm too."""
 
+    def repeatable(self, steps: range) -> range: ...
+
     def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
         """Make the passes, and again if they lacked only the memory that graphs hold."""
 
@@ -77,8 +79,7 @@ class Update:
         """`around` is a context for the forward and backward passes."""
         fused, compiled, self.finished_gradients = self.fused, self.compiled, []
         fused.refresh(stepping)
-        whole = stepping and len(pieces) == 1 and not (self.scaler or self._micro_batches.size)
-        if compiled and whole and compiled.takes_step and fused.groups and self._context.ranks.size == 1:
+        if compiled and stepping and len(pieces) == 1 and self._is_one_graph(compiled):
             if outcome := compiled.update(step.number, loss, pieces[0][0]):
                 found, gradients, norm = outcome
                 for parameter, gradient in zip(fused.trainable, gradients, strict=True):
@@ -96,6 +97,17 @@ class Update:
         elif not self._skips():
             self.finished_gradients = [(id(gradient), eager.version(gradient)) for gradient in gradients]
         return found
+
+    def _is_one_graph(self, compiled: Compiled) -> bool:
+        alone = self._context.ranks.size == 1 and not (self.scaler or self._micro_batches.size)
+        return bool(alone and compiled.takes_step and self.fused.groups)
+
+    def repeatable(self, steps: range) -> range:
+        """Those of the next steps that one call of the graph may take."""
+        if not (self.compiled and (steps := self.compiled.repeatable(steps))):
+            return steps[:0]
+        self.fused.refresh(True)
+        return steps if self._is_one_graph(self.compiled) else steps[:0]
 
     def _differentiate(self, step: StepRecord, loss: Loss, pieces: list[Piece], compiled: Compiled | None) -> Pass:
         """Leave the gradient of the mean loss in `.grad`."""
