@@ -1,8 +1,10 @@
 """The private names that tune CPU graphs. Importing this fails on a torch that the tuning was not tested on."""
 
 import platform
+import threading
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from operator import is_
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -10,6 +12,8 @@ from typing import Any
 import torch
 from torch._dispatch.python import no_python_dispatcher as no_python_dispatcher
 from torch._functorch import config as aot_config
+from torch._inductor import config
+from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass as CustomGraphPass
 from torch._inductor.custom_graph_pass import get_hash_for_files as get_hash_for_files
@@ -21,12 +25,28 @@ if not torch.__version__.startswith(TESTED):
     raise ImportError(f"CPU graphs are not tuned on torch {torch.__version__}")
 
 
+# Torch would spend ten seconds on finding out that the compiler knows AVX. It still tries the newer sets.
+COMPILER = {"cpp.vec_isa_ok": True if platform.machine() == "x86_64" else None}
+
+
+@cache
+def prepare_compiler() -> None:
+    """With a cold cache, the header that all kernels include takes longer than tracing. A thread has it built now."""
+
+    def build() -> None:
+        source = (
+            '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel() { at::vec::Vectorized<float>(); }'
+        )
+        with suppress(Exception), config.patch(COMPILER):  # the kernels' own build reports any error
+            CppPythonBindingsCodeCache.load_pybinding_async([], source)
+
+    threading.Thread(target=build).start()
+
+
 def settings(small: bool, graph_pass: CustomGraphPass, least_per_thread: int) -> dict[str, Any]:
-    return {
+    return COMPILER | {
         "pattern_matcher": not small,  # its patterns lead back to library calls
         "post_grad_custom_post_pass": graph_pass,
-        # Torch would spend ten seconds on finding out that the compiler knows AVX. It still tries the newer sets.
-        "cpp.vec_isa_ok": True if platform.machine() == "x86_64" else None,
         "cpp.threads": 1 if small else -1,
         "cpp.min_chunk_size": 512 if small else max(512, least_per_thread),
     }

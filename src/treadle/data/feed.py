@@ -63,16 +63,19 @@ class Feed:
             return tuple(map(Batches, zip(*batches, strict=True))), list(counts)
         return Batches(batches), list(counts)
 
-    def inner_batches_left(self) -> int:
-        """Those before the epoch's last, which may be short."""
-        return (self.count or 0) - self.offset - 1
+    def whole_batches_left(self) -> int:
+        """In this epoch."""
+        return cast(Arrays, self.source).length // cast(int, self.reading.batch_size) - self.offset
 
     def peek(self, count: int) -> Any:
         """The next batches, end to end."""
         return cast(Arrays, self.source).block(self.reading, self.epoch, self.offset, count)
 
     def skip(self, count: int) -> None:
-        self.offset, self.ended, self._reader = self.offset + count, False, None
+        self.offset, self._reader = self.offset + count, None
+        if ended := self.offset == self.count:
+            self._end_epoch()
+        self.ended = ended
 
     def ends_epoch(self) -> bool:
         """This may read the next batch, which may be made from the model. So ask late, but before the next step."""

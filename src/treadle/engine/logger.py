@@ -57,14 +57,14 @@ class Logger:
             else:
                 self._window.add(name, value, step.count_of(value), step.number)
 
-    def log_steps(self, name: str, value: Any, count: Any, rows: Mapping[Tensor, Tensor], steps: range) -> None:
-        """As `log` at each of these steps. `rows` holds what each tensor of the value and its count was at each."""
-        counts = rows[count] if isinstance(count, Tensor) else count
+    def log_steps(self, name: str, value: Any, count: Any, rows: Mapping[int, Tensor], steps: range) -> None:
+        """As `log` at each of these steps. `rows` holds, by id, what each of these tensors was at each step."""
+        counts = rows[id(count)] if isinstance(count, Tensor) else count
         if isinstance(value, Tensor):
-            return self._window.add_rows(name, rows[value], counts)
+            return self._window.add_rows(name, rows[id(value)], counts)
 
         def at(index: int, tree: Any) -> Any:
-            return on_tensors(lambda tensor: rows[tensor][index].clone(), tree)
+            return on_tensors(lambda tensor: rows[id(tensor)][index].clone(), tree)
 
         for index, number in enumerate(steps if value is not None else ()):
             own = value.of(at(index, value.parts), value.then) if isinstance(value, Aggregate) else value

@@ -79,7 +79,11 @@ class Loop:
         while not progress.finished:
             if multistep:
                 self._thaw()
-                multistep(between.quiet_until)
+                if last := multistep(between.quiet_until):
+                    last.events = {"step", "epoch"} if last.ends_epoch else {"step"}
+                    if between.may_be_due(last):
+                        between(last)
+                    continue
             epoch = feed.epoch + 1
             batch, counts = parts.next_batch()
             step = Step(parts.actions, progress, progress.step + 1, epoch, feed.ended, batch, counts)

@@ -23,6 +23,7 @@ from treadle.engine.update.micro_batches import MicroBatches
 from treadle.engine.update.plan import TOO_SHORT, Fallback, Plan, cannot_resume, shape_of
 from treadle.engine.update.update import Update
 from treadle.errors import UsageError
+from treadle.trees import tensors_in
 
 
 class Updates:
@@ -120,7 +121,9 @@ class Updates:
 
             counter, plan.why = policy.counter_for(wanted, None if left is None else left * len(pieces))
         plan.shape = shape_of(self.micro_batches.split(step.number, pieces, loss)[0][0])
+        constants = [tensor for tensor in tensors_in(pieces) if not tensor.requires_grad]
         found = update(step, loss, pieces, stepping, counter)
+        plan.differentiates_batch = any(tensor.requires_grad for tensor in constants)
         if not gradients_of(update.fused.trainable) and not (update.scaler and update.overflow):
             unreached = f"depends on no trainable parameter of {update.name!r}: is it detached, or of another model?"
             if update.fused.trainable and len(self._each) == 1:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import reduce
+from operator import add, mul
 from typing import Any
 from warnings import catch_warnings
 
@@ -66,8 +68,9 @@ class Window:
         each = isinstance(samples, torch.Tensor)
         counts = samples.tolist() if each else [samples] * len(rows)
         if rows.ndim == 1 and all(counts):
-            for value, count in zip(rows.tolist(), counts, strict=True):
-                self._tally(name, value * count, count)
+            self._tally(name, 0, 0)
+            total, count = (tally := self._items[name][-1]).parts
+            tally.parts = reduce(add, map(mul, rows.tolist(), counts), total).real, reduce(add, counts, count)
         elif rows.dtype is torch.bool and all(counts) and self._is_whole_number(name):
             self._tally(name, int(rows.count_nonzero()), rows.numel())
         else:

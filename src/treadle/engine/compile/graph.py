@@ -9,7 +9,7 @@ from treadle._torch import dynamo, inductor
 from treadle.data.rng import fork_rng, global_state, rng_restorer
 from treadle.data.workers import shielded
 from treadle.engine.backend.device import is_oom
-from treadle.engine.compile.kernel import Call, Kernel, digest_of
+from treadle.engine.compile.kernel import Call, Kernel, digest_of, generator
 from treadle.engine.compile.tape import Tape
 from treadle.engine.compile.verify import Mismatch
 from treadle.trees import tensors_in
@@ -63,6 +63,8 @@ class Graphs:
 
     def trace(self, arguments: Sequence[Any], call: Call) -> None:
         """Make a graph for these arguments, unless there is one."""
+        with shielded():
+            generator(self._device)
         with inductor.settings_kept():
             if not self._reach(lambda: self._function.trace(*arguments, unrolls=self._unrolls(call))):
                 raise Mismatch("torch's compiler is turned off")

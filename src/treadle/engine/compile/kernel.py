@@ -56,7 +56,7 @@ class Kernel:
         self._may_replay &= all(each.device.type == device.type and type(each.numel()) is int for each in values)
         self._may_replay &= not any(map(dynamo.is_custom_operator, nodes))
         self.only_computes = dynamo.only_computes()
-        self._code = _generator(device)(graph, inputs, deterministic)
+        self._code = generator(device)(graph, inputs, deterministic)
         self.tape: Tape | None = None
         self._replay: Replay | None = None
         self._written: list[int] = []
@@ -165,11 +165,13 @@ def _of_batch(inputs: Sequence[Tensor], call: Call) -> set[int]:
     return {index for index, tensor in enumerate(inputs) if tensor in batch}
 
 
-def _generator(device: torch.device) -> Callable[..., Callable[..., Any]]:
+def generator(device: torch.device) -> Callable[..., Callable[..., Any]]:
+    """What generates code for the device. From the first call on, its compiler gets ready."""
     if device.type == "cpu":
         with suppress(ImportError):
             from treadle.engine.compile import cpu
 
+            cpu.private.prepare_compiler()
             return cpu.generate_code
     return inductor.generate_code
 

@@ -12,6 +12,7 @@ from treadle.errors import UsageError
 
 FEWEST_STEPS = 200  # no shorter run repays a compile, so it is not even counted
 LEAST_GAIN = 0.15
+MOST_STEPPED = 64  # parameter tensors
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Costs:
 
 COSTS = {"cpu": Costs(2e-6, 1e-11, 4e-11, 12, 0.06), "cuda": Costs(1e-5, 4e-14, 6e-13, 12, 0.04)}
 TENSOR_CORES = {"tf32": 4, "bf16": 8, "fp16": 8}  # how many times as fast as fp32 a GPU multiplies
+
+
+def steps_in_graph(device: torch.device, tensors: int) -> bool:
+    """Else torch's one fused kernel steps all the weights. Tracing a step takes longer than tracing the model."""
+    return device.type == "cpu" and tensors <= MOST_STEPPED
 
 
 def counter_for(wanted: bool | str, calls_left: float | None) -> tuple[Any, str]:

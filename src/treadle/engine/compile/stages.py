@@ -33,12 +33,15 @@ class Work(NamedTuple):
     groups: list[Group] | None = None
     """If given, the graph also clips and steps."""
     clip: float | None = None
+    detaches: bool = False
+    """Whether the loss gets aliases of the batch's tensors. Torch traces `requires_grad_` on those, but on no input."""
 
 
 def stages(loss: Loss, batch: Any, work: Work, numbers: Tensor) -> Outcome | None:
     """`numbers` holds each group's settings. Without groups, it holds the weights that `seed_of` takes."""
     if not torch.compiler.is_compiling():
         return None
+    batch = on_tensors(_alias, batch) if work.detaches else batch
     found = forward(loss, batch, work.device, work.half, work.joined, Counts())
     scaled = found.objective
     if not work.groups:
@@ -62,6 +65,10 @@ def stages(loss: Loss, batch: Any, work: Work, numbers: Tensor) -> Outcome | Non
                 traced_step(group, gradients[first : first + len(group.parameters)], numbers[index], good)
                 first += len(group.parameters)
         return found, gradients, norm
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor if tensor.requires_grad else tensor.detach()
 
 
 def _laid_out(gradient: Tensor | None, parameter: Tensor) -> Any:

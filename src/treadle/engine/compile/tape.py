@@ -24,14 +24,19 @@ LARGEST = 32 << 20  # bytes. In a larger graph, allocating is no part worth the 
 class Tape:
     def __init__(self, code: Any, copied: set[int], changed: list[int], written: list[int]) -> None:
         """By index: the inputs that are new at each call, those that change, and those of them that need a backup."""
-        self._code, self._copied, self._changed, self._written = code, copied, changed, written
+        self._code, self._copied, self._changed, self.written = code, copied, changed, written
         self._recordings_left = MOST_RECORDINGS
         self.calls: list[Callable[[], Any]] = []
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.size = 0
         """The bytes that a play goes through."""
+        self.memory: dict[int, memoryview] = {}
+        """By their ids, of the tensors whose bytes a `Player` moves."""
+        self.is_contiguous = False
+        """Whether `memory` has all such inputs."""
         self._addresses: list[int] = []
+        self._extents: list[tuple[int, int]] = []
 
     def __call__(self, *inputs: Tensor) -> Any:
         """As the code itself."""
@@ -75,63 +80,68 @@ class Tape:
             return outputs
         self.calls, self.inputs, self.outputs = recorder.calls, inputs, list(outputs)
         self._addresses, self._recordings_left = self._addresses_of(given), left - 1
+        moved = [*outputs, *(inputs[index] for index in {*self._copied, *self.written})]
+        self.memory = {id(each): _memory(each) for each in moved if each.is_contiguous() and each.numel()}
+        self.is_contiguous = all(id(each) in self.memory for each in moved[len(outputs) :])
+        changed = _storages([inputs[index] for index in self._changed])
+        self._extents = [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in changed]
         return [*map(Tensor.clone, outputs)]
 
-    def player(self, inputs: Sequence[Tensor], blocks: dict[Tensor, Tensor], kept: list[Tensor]) -> "Player | None":
-        """`blocks` holds the rows of many batches for each tensor of the batch. `kept` are outputs to keep."""
-        slots = {index: blocks[each] for index, each in enumerate(inputs) if each in blocks}
-        written = [self.inputs[index] for index in self._written]
-        plain = all(
-            each.is_contiguous() for each in (*slots.values(), *(self.inputs[i] for i in slots), *written, *kept)
-        )
-        if not (plain and slots.keys() <= self._copied and {*kept} <= {*self.outputs}):
+    def fill(self, inputs: Sequence[Tensor], blocks: dict[int, Tensor]) -> list[tuple[memoryview, Tensor]] | None:
+        """Copy the inputs that are no part of the batch. Gives the memory of each that is, and its block of batches.
+
+        `blocks` are by the ids of the batch's tensors.
+        """
+        slots = {index: blocks[key] for index, key in enumerate(map(id, inputs)) if key in blocks}
+        if not (self.is_contiguous and slots.keys() <= self._copied and all(map(Tensor.is_contiguous, slots.values()))):
             return None
         for index in self._copied - slots.keys():
             self.inputs[index].copy_(inputs[index].detach())
-        return Player(self, {self.inputs[index]: block for index, block in slots.items()}, written, kept)
+        return [(self.memory[id(self.inputs[index])], block) for index, block in slots.items()]
 
     def changes(self, start: int, end: int) -> bool:
         """Whether a play may write to memory between these addresses."""
-        storages = _storages([self.inputs[index] for index in self._changed])
-        return any(start < (first := each.data_ptr()) + each.nbytes() and first < end for each in storages)
+        return any([start < last and first < end for first, last in self._extents])  # noqa: C419 (quicker)
 
 
 class Player:
     """Plays a tape on one batch after another. It moves bytes, since a call to torch would take as long as a layer."""
 
-    def __init__(self, tape: Tape, blocks: dict[Tensor, Tensor], written: list[Tensor], kept: list[Tensor]) -> None:
-        """The first two of `kept` are single numbers that must be finite."""
-        self._tape, self._calls, self._blocks, self._kept = tape, tape.calls, blocks, kept
-        self._slots = [(_memory(slot), _memory(block), slot.nbytes) for slot, block in blocks.items()]
-        self._written, self._watched = [*map(_memory, written)], [*map(_memory, kept)]
-        self._first, self._second = (each.numpy().item for each in kept[:2])
+    def __init__(self, tape: Tape, slots: list[tuple[memoryview, Tensor]], checked: Any, kept: list[Tensor]) -> None:
+        """Of the outputs, `checked` are two floats that must be finite, and `kept` those to keep for each batch."""
+        self._tape, self._calls, self._blocks, self._kept = tape, tape.calls, slots, kept
+        self._slots = [(slot, _memory(block), len(slot)) for slot, block in slots]
+        self._written = [tape.memory[id(tape.inputs[index])] for index in tape.written]
+        self._watched = [tape.memory[id(each)] for each in kept]
+        self._checked = [tape.memory[id(each)].cast("f" if each.itemsize == 4 else "d") for each in checked]
         self._rows: list[list[bytes]] = []
 
     def __call__(self) -> bool:
         """The next batch. If that fails or is not finite, nothing has changed."""
-        done = len(self._rows)
+        done, (first, second) = len(self._rows), self._checked
         for slot, block, size in self._slots:
             slot[:] = block[done * size : (done + 1) * size]
-        backups = [*map(bytes, self._written)]
+        backups = [*map(memoryview.tobytes, self._written)]
         try:
             for call in self._calls:
                 call()
-            if math.isfinite(self._first() + self._second()):
-                self._rows.append([*map(bytes, self._watched)])
+            if math.isfinite(first[0] + second[0]):
+                self._rows.append([*map(memoryview.tobytes, self._watched)])
                 return True
-        except Exception:  # the batch is taken again as a usual step, which reports it
+        except Exception:  # the batch is taken again as a single step, which reports it
             pass
         for memory, backup in zip(self._written, backups, strict=True):
             memory[:] = backup
         return False
 
-    def finish(self) -> dict[Tensor, Tensor]:
-        """For each kept output, its value after each batch."""
+    def finish(self) -> dict[int, Tensor]:
+        """By the id of each kept output, its value after each batch."""
         self._tape.mark_changed()
-        found = {each: each.new_empty(len(self._rows), *each.shape) for each in self._kept}
-        for each, column in zip(self._kept, zip(*self._rows, strict=True), strict=False):
-            _memory(found[each])[:] = b"".join(column)
-        return found
+        columns = zip(self._kept, zip(*self._rows, strict=True), strict=False)
+        return {
+            id(each): torch.frombuffer(bytearray().join(rows), dtype=each.dtype).view(-1, *each.shape)
+            for each, rows in columns
+        }
 
 
 class _Recorder(TorchFunctionMode):

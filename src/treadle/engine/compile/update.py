@@ -15,7 +15,9 @@ from treadle.engine.backend.memory import POOLS, retried_without_pools
 from treadle.engine.compile import shapes
 from treadle.engine.compile.graph import Graphs, reason_for
 from treadle.engine.compile.kernel import Call
+from treadle.engine.compile.policy import steps_in_graph
 from treadle.engine.compile.stages import Outcome, Work, stages
+from treadle.engine.compile.tape import Player
 from treadle.engine.compile.verify import Mismatch
 from treadle.engine.context import Context
 from treadle.engine.update.backward import Loss, Piece
@@ -28,6 +30,7 @@ from treadle.trees import on_tensors, tensors_in
 MOST_GRAPHS = 4
 MOST_MISSES = 8
 BYTES_A_CALL = 256 << 20
+LOGGED = (*JOINABLE, NoneType)
 Numbers = list[tuple[float, ...]]
 
 
@@ -50,17 +53,20 @@ class CompiledUpdate:
         self._key: Any = None
         self._graphs = Graphs(stages, context.device, deterministic, self._admit)
         scale = update.scaler.scale if update.scaler else None
-        self._work = self._whole = Work(context.device.type, HALF_TYPES.get(context.precision), [], scale=scale)
+        half, detaches = HALF_TYPES.get(context.precision), self._plan.differentiates_batch
+        self._work = self._whole = Work(context.device.type, half, [], scale=scale, detaches=detaches)
         self._run_gradients, self._run_update = (
             context.timer.timed(f"compiled {part}", self._run) for part in ("gradients", "update")
         )
-        # On an accelerator one fused kernel steps all the weights, and compiled code never touches them.
-        self.takes_step = context.device.type == "cpu"
         self._tables: dict[bool, tuple[Numbers, Tensor]] = {}
         self._stored = set(self._plan.graphs)  # those that an earlier process has trained with
         self._traced: list[str] = []
         self._step = self._calls = 0  # the latest step, and how many of its calls have run compiled
         self._has_lent = self._has_run = False
+
+    @property
+    def takes_step(self) -> bool:
+        return steps_in_graph(self._device, len(self._update.fused.trainable))
 
     def close(self) -> None:
         self._graphs.leave(self._key)
@@ -95,23 +101,34 @@ class CompiledUpdate:
     def player(self, loss: Loss, block: Any, size: int, extents: list[tuple[int, int]]) -> Any:
         """For batches of `size` that lie end to end in `block`, and are cut from the memory in `extents`.
 
-        Gives the player, the pass whose tensors it keeps, and whether it draws. None if the steps must run one by one.
+        Gives the player, an outcome that shows its latest batch, and whether it draws. None if steps must run singly.
         """
-        work, batch = self._whole_work(), on_tensors(lambda rows: rows[:size], block)
+        work, blocks = self._whole_work(), {}
+
+        def first_of(rows: Tensor) -> Tensor:
+            blocks[id(first := rows[:size])] = rows
+            return first
+
+        batch = on_tensors(first_of, block)
         if self._update.backward.eager_only or eager.has_gradient_hooks(work.parameters):
             return None
-        if not shapes.covers(self._plan, batch) or not (
-            peeked := self._graphs.peek(loss, batch, work, self.follow_settings())
-        ):
+        peeked = shapes.covers(self._plan, batch) and self._graphs.peek(loss, batch, work, self.follow_settings())
+        if not peeked:
             return None
         kernel, inputs, (found, _, norm) = peeked
-        values = [each.parts if isinstance(each, Aggregate) else each for each in found.values.values()]
-        numeric = all(isinstance(each, (*JOINABLE, NoneType)) for each in found.values.values())
-        if not numeric or any(kernel.tape.changes(*extent) for extent in extents):
+        tape, values, checked = kernel.tape, found.values.values(), (found.objective, norm)
+        kept = tensors_in(
+            [[each.parts if isinstance(each, Aggregate) else each for each in values], found.denominators]
+        )
+        if not all(isinstance(each, LOGGED) for each in values) or any(tape.changes(*each) for each in extents):
             return None
-        blocks = dict(zip(tensors_in(batch), tensors_in(block), strict=True))
-        player = kernel.tape.player(inputs, blocks, tensors_in([found.objective, norm, values, found.denominators]))
-        return player and (player, found, kernel.draws)
+        if (
+            not {*map(id, kept), *map(id, checked)} <= tape.memory.keys()
+            or (slots := tape.fill(inputs, blocks)) is None
+        ):
+            return None
+        self._plan.misses = 0
+        return Player(tape, slots, checked, kept), peeked[2], kernel.draws
 
     def follow_settings(self) -> Tensor:
         """Bring the learning rates that the graph reads up to date."""

@@ -31,6 +31,8 @@ class Plan:
     graphs: list[str] = field(default_factory=list)
     """Digests of the graphs that have been checked against eager."""
     misses: int = 0
+    differentiates_batch: bool = False
+    """Whether the loss has called `requires_grad_` on its batch, as physics-informed nets and gradient penalties do."""
 
     def __str__(self) -> str:
         path = f"compiled from step {self.compile_from}" if self.compile_from else f"eager ({self.why})"

@@ -27,8 +27,9 @@ from treadle.metrics.monitor import GRADIENT_NORM
 class Compiled(Protocol):
     """Each method gives None, and has changed nothing, if this batch must run eagerly."""
 
-    takes_step: bool
-    """Whether `update` may be called."""
+    @property
+    def takes_step(self) -> bool:
+        """Whether `update` may be called."""
 
     def gradients(
         self, step: int, loss: Loss, batch: Any, joined: bool, weights: tuple[float, float]
@@ -38,6 +39,10 @@ class Compiled(Protocol):
         """With the clip and the optimizer's step. Gives the gradients' norm too."""
 
     def repeatable(self, steps: range) -> range: ...
+
+    def player(self, loss: Loss, block: Any, size: int, extents: list[tuple[int, int]]) -> Any: ...
+
+    def follow_settings(self) -> Tensor: ...
 
     def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
         """Make the passes, and again if they lacked only the memory that graphs hold."""
