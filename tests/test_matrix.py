@@ -36,6 +36,6 @@ def test_each_missed_target_is_named():
         outcomes = {name: Outcome(turns=[micros / 1e6], memory=memory) for name, (micros, memory) in given.items()}
         return row_of("mlp-small", outcomes, [])[-1]
 
-    others = {"hand": (100, 100), "Ignite": (102, 1), "Lightning": (500, 1), "JAX": (52, 1)}
+    others = {"hand": (100, 100), "Ignite": (102, 1), "Lightning": (500, 1), "JAX": (104, 1)}
     assert misses(eager=(101, 109), compiled=(50, 1), **others) == ""
     assert misses(eager=(106, 111), compiled=(53, 1), **others) == "hand, peer, memory, 2x, JAX"

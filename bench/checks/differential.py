@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 
 from differential.check import DEVICE, check, describe, shrink
 from differential.on_ranks import check_on_ranks
-from differential.program import Program, generate
+from differential.program import SEVERAL_A_CALL, Program, generate
 
 
 def parse(text: str) -> Program:
@@ -34,6 +34,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=2000, help="how many run eagerly in one process")
     parser.add_argument("--compiled", type=int, default=20, help="how many more are compiled")
+    parser.add_argument("--several", type=int, default=20, help="how many more may take several steps in a call")
     parser.add_argument("--on-ranks", type=int, default=100, help="how many more run on two ranks")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--without", nargs="+", default=(), help="features to leave out, such as sparse_embedding")
@@ -48,6 +49,7 @@ def main() -> int:
         return bool(failure)
 
     samples = {"eager": (given.programs, {}), "compiled": (given.compiled, {"compile": True})}
+    samples["with several steps in a call"] = given.several, SEVERAL_A_CALL
     samples["on two ranks"] = given.on_ranks, {"ranks": 2}
     failures = 0
     for name, (count, fixed) in samples.items():

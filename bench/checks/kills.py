@@ -21,6 +21,7 @@ from bench.timing import show
 from treadle.trees import on_tensors
 
 STEPS = 600
+SEVERAL = "compiled, several steps a call"
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -39,12 +40,19 @@ def noisy_net() -> nn.Module:
     return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10))
 
 
-def train(folder: Path, compile: bool, stepping: Event) -> None:
+def train(folder: Path, path: str, stepping: Event) -> None:
+    """Several steps fall into one call only for tensors, and without a hook."""
+    several, compile = path == SEVERAL, path != "eager"
+
+    def tell(step: treadle.Step) -> None:
+        if step.number > 1 and not step.ends_epoch:
+            stepping.set()
+
     model = noisy_net()
     run = treadle.fit(
         model,
         classify,
-        Augmented(),
+        labelled(200, 8) if several else Augmented(),
         valid=labelled(50, 8),
         optimizer=torch.optim.AdamW(model.parameters(), 0.01),
         batch_size=16,
@@ -56,17 +64,18 @@ def train(folder: Path, compile: bool, stepping: Event) -> None:
         compile=compile,
         run=folder,
         device="cpu",
-        hooks=lambda step: step.number > 1 and not step.ends_epoch and stepping.set(),
+        hooks=[] if several else [tell],
+        sinks=lambda row: several and stepping.set(),
         quiet=True,
     )
     assert bool(run.plan["updates"]["optimizer"]["compile_from"]) == compile
 
 
-def attempt(folder: Path, compile: bool, delay: float | None = None, from_start: bool = False) -> bool:
+def attempt(folder: Path, path: str, delay: float | None = None, from_start: bool = False) -> bool:
     """Whether the process was killed before it could finish."""
     context = multiprocessing.get_context("fork")
     stepping = context.Event()
-    process = context.Process(target=train, args=(folder, compile, stepping))
+    process = context.Process(target=train, args=(folder, path, stepping))
     process.start()
     while delay is not None and not from_start and not stepping.wait(0.01) and process.is_alive():
         pass
@@ -91,34 +100,33 @@ def newest(folder: Path) -> int:
     return max((int(path.name[5:]) for path in folder.glob("checkpoints/step-*")), default=0)
 
 
-def trial(top: Path, compile: bool, wanted: int) -> tuple[object, ...]:
-    draw = random.Random(compile)
-    attempt(top / "straight", compile)
+def trial(top: Path, path: str, wanted: int) -> tuple[object, ...]:
+    draw = random.Random(path)
+    train(top / "straight", path, multiprocessing.Event())  # here, so that each forked attempt finds its graph
     expected, kills, runs, differing, lost, in_saves = result(top / "straight"), 0, 0, 0, 0, 0
     while kills < wanted:
         folder, runs = top / f"killed{runs}", runs + 1
-        kill, before = partial(attempt, folder, compile), 0
+        kill, before = partial(attempt, folder, path), 0
         # A quarter of the kills fall while the run opens or loads, and the others while it trains and saves.
         while kill(draw.uniform(0, 0.08) if kills < wanted else None, draw.random() < 0.25):
             kills, in_saves = kills + 1, in_saves + (folder / "checkpoints/.draft").exists()
             lost, before = lost + (newest(folder) < before), newest(folder)
         differing += result(folder) != expected
         lost += len(list(folder.glob("checkpoints/damaged-*")))
-    return "compiled" if compile else "eager", kills, in_saves, runs, differing, lost
+    return path, kills, in_saves, runs, differing, lost
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
-    total = parser.parse_args().kills
+    parser.add_argument("--only-several", action="store_true", help="all kills on runs of several steps a call")
+    given = parser.parse_args()
+    shares = {SEVERAL: 1} if given.only_several else {"eager": 0.5, "compiled": 0.25, SEVERAL: 0.25}
     torch.set_num_threads(1)
     import torch._inductor.compile_fx  # so that each forked attempt starts with it
 
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [
-            trial(Path(scratch, str(compile)), compile, share)
-            for compile, share in ((False, total * 3 // 4), (True, total // 4))
-        ]
+        rows = [trial(Path(scratch, path), path, round(share * given.kills)) for path, share in shares.items()]
     show(
         "SIGKILL at random moments",
         ["update", "kills", "of them inside a save", "runs", "runs that differ", "checkpoints lost"],

@@ -1,4 +1,4 @@
-"""The small models of the speed matrix in hand-written JAX: one jitted call a step, from the same first weights."""
+"""The small models of the speed matrix in hand-written JAX: a jitted call a step or a row, from the same weights."""
 
 import json
 from functools import partial
@@ -98,8 +98,11 @@ def own(w: Weights, name: str) -> Weights:
     return {key: value for key, value in w.items() if key.startswith(name)}
 
 
-def train(job: Job, inline: bool) -> None:
-    """By default JAX hands each call to another thread, which costs a tiny step as much as its work."""
+def train(job: Job, inline: bool, scans: bool) -> None:
+    """By default JAX hands each call to another thread, which costs a tiny step as much as its work.
+
+    With `scans`, one call takes all the steps of a row.
+    """
     jax.config.update("jax_cpu_enable_async_dispatch", not inline)
     jax.config.update("jax_platforms", job.device)
     losses = LOSSES[job.cell.workload]
@@ -110,7 +113,6 @@ def train(job: Job, inline: bool) -> None:
         values = loss(w | trained, *batch)
         return values["loss"], values
 
-    @partial(jax.jit, donate_argnums=0)
     def step(state: Any, *batch: Any) -> Any:
         (w, moments, sums), logged = state, []
         for name, loss in losses.items():
@@ -120,6 +122,10 @@ def train(job: Job, inline: bool) -> None:
             logged += values.values()
         return w, moments, sums + jnp.stack(logged)
 
+    def scan(state: Any, *batches: Any) -> Any:
+        return jax.lax.scan(lambda state, batch: (step(state, *batch), None), state, batches)[0]
+
+    call, steps = jax.jit(scan if scans else step, donate_argnums=0), job.cell.log if scans else 1
     state = weights, {name: ADAMW.init(own(weights, name)) for name in losses}, jnp.zeros(2)
     probe = jax.jit(lambda w: sum(loss(w, x[: job.size], y[: job.size])["loss"] for loss in losses.values()))
     job.wait = lambda: jax.block_until_ready(state)  # type: ignore[method-assign]
@@ -127,10 +133,10 @@ def train(job: Job, inline: bool) -> None:
     rows, number, before = Shuffled(len(x), job.size), 0, np.zeros(2)
     with open(job.folder / "history.jsonl", "a", buffering=1) as history:
         while True:
-            order = rows.order().reshape(-1, job.size)
+            order = rows.order().reshape(-1, *[steps] * scans, job.size)
             for batch in zip(x[order], y[order], strict=True):
-                state, number = step(state, *batch), number + 1
-                job.tick()
+                state, number = call(state, *batch), number + steps
+                job.tick(steps)
                 if number % job.cell.log == 0:
                     sums = np.array(state[2])
                     means, before = (sums - before) / job.cell.log, sums

@@ -51,7 +51,7 @@ class Job:
     """A contender calls `start` for its model, and `tick` after each step, or after each pass that scores."""
 
     def __init__(
-        self, cell: Cell, folder: Path, device: str, started: Callable[[], None], tick: Callable[[], None]
+        self, cell: Cell, folder: Path, device: str, started: Callable[[], None], tick: Callable[..., None]
     ) -> None:
         self.cell, self.folder, self.device, self._started, self.tick = cell, folder, device, started, tick
         self.workload = WORKLOADS[cell.workload]
@@ -65,6 +65,9 @@ class Job:
             for index, part in enumerate(self.data):
                 np.save(folder / f"{index}.npy", part.numpy())
             self.data = tuple(np.load(folder / f"{index}.npy", mmap_mode="c") for index in range(len(self.data)))
+        in_memory = cell.data in ("tensors", "memmap") and not self.workload.collate
+        self.ticks_by_rows = in_memory and cell.call == "fit" and cell.workload.endswith("small")
+        """Whether a contender may tick once a row, with the number of steps. A hook would change how it takes them."""
         self.result = 0.0
         """Of the last pass that scored."""
 

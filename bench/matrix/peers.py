@@ -254,7 +254,11 @@ class Ticker:
     may_draw = False  # so the timing itself costs no seeding
 
     def __init__(self, job: Job) -> None:
-        self._tick = job.tick
+        self._tick, self._step = job.tick, 0
+
+    def row(self, row: dict[str, Any]) -> None:
+        steps, self._step = row["step"] - self._step, row["step"]
+        self._tick(steps)
 
     def after_step(self, step: Any) -> None:
         self._tick()
@@ -280,7 +284,8 @@ def with_treadle(job: Job, compile: bool = False) -> None:
     keywords |= {name: getattr(cell, name) for name in ("accumulate", "clip", "average", "log")}
     keywords |= {"steps": STEPS, "seed": 0, "run": job.folder / "run", "quiet": True}
     keywords |= {"schedule": treadle.Cosine(WARM_UP) if cell.schedule else None, "valid": job.valid}
-    keywords |= {"hooks": [treadle.Monitor(watched)] * cell.monitors + [Ticker(job)]}
+    keywords |= {"hooks": [treadle.Monitor(watched)] * cell.monitors + [Ticker(job)] * (not job.ticks_by_rows)}
+    keywords |= {"sinks": [Ticker(job).row] * job.ticks_by_rows}
     keywords |= {"save": cell.save} if cell.save else {}
     fused = cell.call == "manual" or None
     optimizers = {name: torch.optim.AdamW(model.get_submodule(name).parameters(), fused=fused) for name in losses}

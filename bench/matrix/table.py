@@ -64,6 +64,7 @@ def entrants(cell: Cell, names: list[str], device: str) -> list[str]:
         "baseline compiled": compiles and cell.call not in ("manual", "resume"),
         "Ignite compiled": compiles and plain,
     } | dict.fromkeys(JAX, small and plain and not WORKLOADS[cell.workload].collate)
+    takes_part["JAX scan"] = takes_part["JAX"] and cell.call == "fit"
     return [name for name in names if takes_part.get(name, True)]
 
 
@@ -86,7 +87,7 @@ def row_of(name: str, outcomes: dict[str, Outcome], columns: list[str]) -> list[
         "peer": to_peer and to_peer > 1,
         "memory": hand and eager and eager.memory - eager.copied > 1.1 * hand.memory,
         "2x": hand and hand.seconds < SHORT_STEP and (compiled or to_peer or 0) > 0.5,
-        "JAX": name == "mlp-small" and (ratio(timed, "compiled", *JAX) or 0) > 1,
+        "JAX": name == "mlp-small" and (ratio(timed, "compiled", *JAX) or 0) > 0.5,
     }
     times = [f"{1e6 * timed[each].seconds:,.0f}" if each in timed else "" for each in columns]
     misses = ", ".join(target for target, miss in missed.items() if miss)

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import logging
+import math
 import multiprocessing
 import os
 import resource
@@ -29,8 +30,8 @@ TURN_SECONDS = 0.1
 SAVES = 3  # in a turn at least, since the system may finish the last while the process is stopped
 
 
-def with_jax(job: Job, inline: bool = False) -> None:
-    importlib.import_module("bench.matrix.jax_peer").train(job, inline)
+def with_jax(job: Job, inline: bool = False, scans: bool = False) -> None:
+    importlib.import_module("bench.matrix.jax_peer").train(job, inline, scans)
 
 
 # What each imports ahead of its cells, and what it runs.
@@ -46,6 +47,7 @@ CONTENDERS: dict[str, tuple[str, Callable[[Job], None]]] = {
     "Lightning": ("lightning", peers.with_lightning),
     "JAX": ("bench.matrix.jax_peer", with_jax),
     "JAX inline": ("bench.matrix.jax_peer", partial(with_jax, inline=True)),
+    "JAX scan": ("bench.matrix.jax_peer", partial(with_jax, inline=True, scans=True)),
 }
 
 
@@ -81,6 +83,9 @@ class Runner:
         saves = 1 if cell.call == "resume" else SAVES
         self._period = 1 if cell.scores else saves * cell.save if cell.save else cell.epoch or own
         self._next = 1 if cell.scores else max(3, self._period + 1)
+        if job.ticks_by_rows:
+            self._period = math.lcm(self._period, cell.log)
+            self._next = 2 * self._period
         self._ticks = self._counted = 0
         self._began, self._more = 0.0, True
 
@@ -97,9 +102,9 @@ class Runner:
             self.outcome.first_loss = self.job.loss_now()
         self._began = self._clock()
 
-    def _tick(self) -> None:
+    def _tick(self, steps: int = 1) -> None:
         """A turn of a resume is from the model's making to the end of its first step."""
-        self._ticks += 1
+        self._ticks += steps
         if self._ticks < self._next:
             return
         self.job.wait()

@@ -56,6 +56,12 @@ def check(program, device=DEVICE):
             raise Mismatch("refusal", "a masked mean plus another term was joined by a guessed count")
         if program.stops:
             compare_resumed(program, device, result)
+        if program.compile and program.style == "fit" and not (program.changes or program.schedule == "own_scheduler"):
+            several = TreadleLoop(program, device, hooked=False).run()  # with no hook, a call takes several steps
+            if apart := {
+                name: d for name, d in distances("calls", numbers_of(several), numbers_of(result)).items() if d > 0
+            }:
+                raise Mismatch("calls", f"several steps in a call differ from single ones: {apart}")
         order = order_over_ranks(loop.hook.order) if program.ranks > 1 else loop.hook.order
         check_order(program, order)
         return compare_with_plain(program, device, result, order, loop.hook.rng_states)

@@ -18,6 +18,8 @@ CHANGES = ("freeze", "unfreeze", "new_group", "new_buffer", "fill_buffer", "edit
 CHANGES += ("checkpoint_on", "reentrant_on", "write_on")
 OPTIMIZERS = (*OPTIONS, *["SGD", "Adam", "AdamW"] * 4)  # most often those that have fast paths
 MAGNIFY_ROUNDING = ("LBFGS", "Rprop")
+SEVERAL_A_CALL = {"compile": True, "style": "fit", "data": "tuple", "changes": (), "accumulate": 1, "plain": False}
+SEVERAL_A_CALL |= {"micro_batch_size": None, "rows": 30, "steps": 16, "log": 5, "save": 7, "validate": "epoch"}
 STOPS = ("kill", "signal", "error", "break", "validation_error")
 
 

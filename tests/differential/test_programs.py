@@ -9,7 +9,7 @@ from differential.check import DEVICE, TORCH_REFUSES, Mismatch, check, compare_w
 from differential.models import LAYERS
 from differential.on_ranks import check_on_ranks
 from differential.optimizers import OPTIONS
-from differential.program import CHANGES, DATA, LOSSES, SCHEDULES, STOPS, STYLES, Program, generate
+from differential.program import CHANGES, DATA, LOSSES, SCHEDULES, SEVERAL_A_CALL, STOPS, STYLES, Program, generate
 from differential.treadle_loop import TreadleLoop
 
 WITHOUT = ["sparse_embedding"] if "simulator.cuda" in sys.modules else []  # the simulated GPU has no sparse tensors
@@ -33,6 +33,7 @@ def test_a_program(seed):
 def test_a_compiled_program():
     options, changes, stops = (("amsgrad", True),), (("edit_lr", 2),), (("signal", 3),)
     program = Program(compile=True, layers=("tied", "scalar"), optimizer="AdamW", options=options, loss="ignored")
+    assert_passes(replace(program, **SEVERAL_A_CALL, clip=0.3, average=0.5, schedule="cosine"))
     assert_passes(replace(program, clip=0.3, average=0.5, schedule="cosine", changes=changes, stops=stops))
 
 

@@ -22,9 +22,10 @@ class Stopped(Exception):
 class TreadleLoop:
     """One start of a program. `stop` is a way to stop and its step, and `run` is the folder, if any."""
 
-    def __init__(self, program, device, run=False, stop=(None, math.inf)):
+    def __init__(self, program, device, run=False, stop=(None, math.inf), hooked=True):
         self.program, self.objects, self.folder = program, Objects(program, device), run
         self.hook, self.draws = Hook(self.objects, stop), "dropout" in program.layers
+        self.hooks = [self.hook] * hooked
         self.scaler = torch.amp.GradScaler(self.objects.device.type, growth_interval=2)
 
     def values(self, batch):
@@ -70,7 +71,7 @@ class TreadleLoop:
             name: getattr(program, name) for name in PASSED_ON if getattr(program, name) != getattr(Program, name)
         }
         keywords |= {name: getattr(program, name) for name in ("seed", "steps", "log", "save")}
-        keywords |= {"run": self.folder, "device": self.objects.device, "hooks": [self.hook], "quiet": True}
+        keywords |= {"run": self.folder, "device": self.objects.device, "hooks": self.hooks, "quiet": True}
         if program.data in CUT_BY_TREADLE:
             keywords |= {"batch_size": program.batch_size, "shuffle": program.shuffle}
             keywords |= {"drop_last": True} if program.drop_last else {}

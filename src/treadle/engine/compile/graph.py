@@ -30,7 +30,7 @@ class Graphs:
         """`function` must give None unless it is being traced. `admit` may refuse a new graph, given its digest."""
         self._function, self._device = dynamo.Function(function, self._backend), device
         self._deterministic, self._admit = deterministic, admit
-        self._kernels: list[Kernel] = []
+        self.kernels: list[Kernel] = []
         self._tracing = self._draws = False
         self._admitted: set[Kernel] = set()
         self._peeked: list[Any] | None = None
@@ -49,7 +49,7 @@ class Graphs:
 
     def tapes(self) -> list[Tape]:
         """Those whose steps can be taken without the function."""
-        return [kernel.tape for kernel in self._kernels if kernel.tape and kernel.tape.calls and kernel.only_computes]
+        return [kernel.tape for kernel in self.kernels if kernel.tape and kernel.tape.calls and kernel.only_computes]
 
     def peek(self, *arguments: Any) -> Any:
         """Check the guards and run nothing. Gives the graph, its inputs, and the result made of its tape's buffers."""
@@ -98,7 +98,7 @@ class Graphs:
 
     def _backend(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
         self._admit(digest_of(graph, inputs))
-        self._kernels.append(kernel := Kernel(graph, inputs, self._device, self._deterministic))
+        self.kernels.append(kernel := Kernel(graph, inputs, self._device, self._deterministic))
         self._admitted.add(kernel)
 
         def enter(*inputs: Any) -> Any:
@@ -125,8 +125,8 @@ class Graphs:
         return f"a Python value that keeps changing: {self._function.changed_value()}".removesuffix(": ")
 
     def clear(self) -> None:
-        while self._kernels:
-            self._kernels.pop().close()
+        while self.kernels:
+            self.kernels.pop().close()
         self._function.clear()
         self._admitted.clear()
 
@@ -139,10 +139,10 @@ class Graphs:
 
     def leave(self, key: Any) -> None:
         """For a later run of a sweep or a cross-validation."""
-        for kernel in self._kernels:
+        for kernel in self.kernels:
             kernel.close()
         self._admit, self._admitted = bool, set()
-        if key in LEFT or not 0 < len(self._kernels) <= MOST_LEFT:
+        if key in LEFT or not 0 < len(self.kernels) <= MOST_LEFT:
             return self.clear()
         LEFT[key] = self
         if len(LEFT) > MOST_LEFT:

@@ -49,7 +49,7 @@ class CompiledUpdate:
         """`compiling` gives a context for each compile. `due` is where an earlier process fell back to eager."""
         self._update, self._plan, self._device = update, update.plan, context.device
         self._compiling, self._snapshot, self._due, self._fell_back = compiling, snapshot, due, fell_back
-        self._deterministic = deterministic
+        self._deterministic, self._say = deterministic, context.say
         self._key: Any = None
         self._graphs = Graphs(stages, context.device, deterministic, self._admit)
         scale = update.scaler.scale if update.scaler else None
@@ -192,6 +192,8 @@ class CompiledUpdate:
         key = (_code_of(loss), self._device, self._deterministic, repr((plan.shape, plan.varying)))
         if not self._traced:
             self._key, self._graphs = key, Graphs.reused(key, stages, self._device, self._deterministic, self._admit)
+            if not self._graphs.kernels:
+                self._say("Compiling the update. The first time, that takes from ten seconds to minutes.")
         with self._compiling():
             self._graphs.trace((loss, example, work, numbers), call)
             if not self._graphs.rehearse(arguments, call._replace(batch=batch), plan.graphs):
