@@ -1,25 +1,44 @@
 """compile="auto" against on and off, cold cache and compile time included: `python -m bench.costs.auto [MODEL...]`.
 
-Each figure is a whole `fit` in a new process. A long run is timed through its start, its compile and some seconds of
-steps, and the rest is scaled from those steps; with --in-full every run goes to its end.
+For each model, a `fit` with compile=False and one with True run in new processes, through their start and some seconds
+of steps. A whole run of any length is scaled from those. "auto" then makes its own choice at each length.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
 import treadle
-from bench.matrix.workloads import classify, labelled, mlp
+from bench.matrix.workloads import classify, labelled
 from bench.timing import show
 
-SAMPLE_SECONDS = 4
+SAMPLE_SECONDS = 3
+LENGTHS = [first * 10**power for power in range(2, 7) for first in (1, 3)]
+
+
+class Residual(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + 0.1 * self.layer(x).tanh()
+
+
+def deep(tensors: int) -> nn.Module:
+    return nn.Sequential(*(Residual() for _ in range(tensors // 2 - 1)), nn.Linear(32, 10))
 
 
 def cnn() -> nn.Module:
@@ -34,60 +53,94 @@ def transformer() -> nn.Module:
     return nn.Sequential(layer, nn.Flatten(), nn.Linear(8 * 32, 10))
 
 
-# A model, a sample's shape, and the steps of a short run and of a long one.
-MODELS = {
-    "mlp": (mlp, (32,), 2_000, 1_000_000),
-    "cnn": (cnn, (1, 28, 28), 300, 50_000),
-    "transformer": (transformer, (8, 32), 1_000, 200_000),
-}
+# A model, and a sample's shape. A number is that of the parameter tensors in a residual MLP.
+MODELS = {str(tensors): (partial(deep, tensors), (32,)) for tensors in (10, 40, 160, 480, 5000)}
+MODELS |= {"cnn": (cnn, (1, 28, 28)), "transformer": (transformer, (8, 32))}
 
 
-def measure(name: str, steps: int, compile: bool | str, in_full: bool) -> dict[str, float]:
-    make, shape, *_ = MODELS[name]
-    model, data, marks = make(), labelled(6400, *shape), []
-    optimizer = torch.optim.AdamW(model.parameters())
+class Enough(Exception):
+    pass
 
-    def watch(step: treadle.Step) -> None:
-        if step.number == 10:
-            marks.append(time.perf_counter())
-        elif not in_full and marks and step.number % 10 == 0 and time.perf_counter() > marks[0] + SAMPLE_SECONDS:
-            marks.append(time.perf_counter())
-            step.stop()
+
+def fit(name: str, **keywords: Any) -> Any:
+    make, shape = MODELS[name]
+    model = make()
+    keywords |= {"optimizer": torch.optim.AdamW(model.parameters()), "batch_size": 64, "device": "cpu", "quiet": True}
+    return treadle.fit(model, classify, labelled(6400, *shape), run=False, **keywords)
+
+
+def measure(name: str, compile: bool) -> tuple[float, float]:
+    """The seconds that a run takes beyond its steps, and those of a step."""
+    marks, every = [], 2 if name in ("5000", "cnn") else 50
+
+    def sink(row: dict[str, Any]) -> None:
+        marks.append(time.perf_counter())
+        if len(marks) > 3 and marks[-1] > marks[0] + SAMPLE_SECONDS:
+            raise Enough
+
+    import torch._dynamo  # noqa: F401 (as any optimizer does)
 
     start = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        keywords = {"batch_size": 64, "steps": steps, "compile": compile, "hooks": watch, "device": "cpu"}
-        run = treadle.fit(model, classify, data, optimizer=optimizer, run=folder, quiet=True, **keywords)
-        seconds = time.perf_counter() - start
-        pace = (marks[-1] - marks[0]) / (run.step - 10)
-        return {
-            "seconds": seconds + pace * (steps - run.step),
-            "compiled": run.plan["updates"]["optimizer"]["compile_from"],
-        }
+    with suppress(Enough):
+        fit(name, steps=10**9, compile=compile, log=every, sinks=sink)
+    pace = statistics.median(later - earlier for earlier, later in pairwise(marks)) / every
+    return max(0, marks[0] - start - every * pace), pace
 
 
-def cold(*arguments: object) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        program = f"from bench.costs.auto import *; print(json.dumps(measure{arguments!r}))"
+def cold(name: str, compile: bool, patience: float) -> tuple[float, float] | None:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, suppress(subprocess.TimeoutExpired):
+        program = f"from bench.costs.auto import *; print(json.dumps(measure{name, compile}))"
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
-        return json.loads(subprocess.check_output([sys.executable, "-c", program], env=environment))
+        return json.loads(subprocess.check_output([sys.executable, "-c", program], env=environment, timeout=patience))
+    return None
 
 
-def typical(*arguments: object) -> dict[str, float]:
-    """The median of three for a run of a few seconds, which is easily disturbed."""
-    results = [cold(*arguments)]
-    results += [cold(*arguments) for _ in range(2 * (results[0]["seconds"] < 10))]
-    return sorted(results, key=lambda result: result["seconds"])[len(results) // 2]
+def first_compiled(name: str) -> float:
+    """The shortest of the lengths at which "auto" compiles."""
+    low, high = 0, len(LENGTHS)
+    while low < high:
+        middle = (low + high) // 2
+        run = fit(name, steps=LENGTHS[middle], hooks=lambda step: step.stop())
+        low, high = (low, middle) if run.plan["updates"]["optimizer"]["compile_from"] else (middle + 1, high)
+    return LENGTHS[low] if low < len(LENGTHS) else float("inf")
+
+
+def row_of(name: str, patience: float) -> list[Any]:
+    off, on, chosen = cold(name, False, 600), cold(name, True, patience), first_compiled(name)
+    assert off
+    if on is None:  # all that is known is that compiling takes longer than that
+        sure = max(steps for steps in LENGTHS if off[0] + steps * off[1] <= patience)
+        return [
+            name,
+            1e6 * off[1],
+            "",
+            f"over {patience:.0f}",
+            "",
+            chosen,
+            f"{'1' if chosen > sure else '?'} up to {sure} steps",
+        ]
+    times = {steps: [start + steps * pace for start, pace in (off, on)] for steps in LENGTHS}
+    worst = max(both[steps >= chosen] / min(both) for steps, both in times.items())
+    even = round((on[0] - off[0]) / (off[1] - on[1])) if on[1] < off[1] else "never"
+    return [name, 1e6 * off[1], 1e6 * on[1], on[0] - off[0], even, chosen, worst]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--in-full", action="store_true")
-    arguments, rows = parser.parse_args(), []
-    for name in arguments.models:
-        for steps in MODELS[name][2:]:
-            off, on, auto = (typical(name, steps, compile, arguments.in_full) for compile in (False, True, "auto"))
-            times = [each["seconds"] for each in (off, on, auto)]
-            rows.append((name, steps, *times, "compiled" if auto["compiled"] else "eager", times[2] / min(times[:2])))
-    show("Seconds for a whole fit", ["model", "steps", "off", "on", "auto", "auto chose", "auto ÷ better"], rows)
+    parser.add_argument("--patience", type=float, default=300, help="the seconds after which compiling is given up")
+    given = parser.parse_args()
+    header = [
+        "model",
+        "eager, µs",
+        "compiled, µs",
+        "compiling, s",
+        "repaid at step",
+        "auto compiles from",
+        "worst ÷ better",
+    ]
+    show(
+        f"Runs of {LENGTHS[0]} to {LENGTHS[-1]:,} steps",
+        header,
+        (row_of(name, given.patience) for name in given.models),
+    )

@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint
 
 import treadle
 from treadle.engine.compile import decompositions as loops
+from treadle.engine.compile.graph import LEFT
 
 
 def plan_of(result):
@@ -100,6 +101,7 @@ def fragile_if_compiled(model, batch):
 
 def test_a_compiled_run_with_dropout_and_batchnorm_resumes_bit_for_bit():
     def go(run, hook=()):
+        LEFT.clear()  # as in a new process
         return train(run, compile=True, schedule=treadle.Cosine(3), save=4, hooks=hook)
 
     straight = go("straight")

@@ -183,7 +183,7 @@ def test_a_loss_with_effects_runs_at_every_step(played, effect):
             return (batch * model[0]).mean() * (random.uniform(0, 1) if effect == "draws" else 1)
 
         run = train(False, x, model=model, loss=effective, make_optimizer=SGD, log=10, compile=compile)[2]
-        assert run.plan["updates"]["optimizer"]["compile_from"] == (2 if compile else None)
+        assert run.plan["updates"]["optimizer"]["why"] == ("" if compile else "compile=False")
         return model[0], getattr(model, "last", None)
 
     assert_close(go(True), go(False))
