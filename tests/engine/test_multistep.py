@@ -180,7 +180,7 @@ def test_a_loss_with_effects_runs_at_every_step(played, effect):
                 model.last = model[0].detach().clone()
             elif effect == "edits the data":
                 x.add_(1)
-            return (batch * model[0]).mean() * (random.uniform(0, 1) if effect == "draws" else 1)
+            return (batch * model[0]).mean() * (random.randint(1, 3) if effect == "draws" else 1)
 
         run = train(False, x, model=model, loss=effective, make_optimizer=SGD, log=10, compile=compile)[2]
         assert run.plan["updates"]["optimizer"]["why"] == ("" if compile else "compile=False")
