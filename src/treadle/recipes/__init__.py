@@ -10,6 +10,7 @@ COMMANDS = {
     "cells show": ("treadle.recipes.cells:show", "Count a cell network's parameters, or draw its cells"),
     "widths train": ("treadle.recipes.widths:train", "Train a slimmable ResNet at several widths, or at one"),
     "widths search": ("treadle.recipes.widths:search", "Search for each layer's width within a budget"),
+    "widths shrink": ("treadle.recipes.widths.shrinking:train", "Narrow a trained classifier to a budget of MACs"),
     "widths export": ("treadle.recipes.widths:export", "Write one path as a small network of its own"),
     "widths show": ("treadle.recipes.widths:show", "Count a path's MACs and parameters"),
     "driving train": ("treadle.recipes.driving:train", "Train a driving baseline, a squeeze teacher or its mimic"),

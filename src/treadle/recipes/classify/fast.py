@@ -59,8 +59,9 @@ class FastNet(nn.Module):
             channels = outputs
         self.head = nn.Linear(channels, classes, bias=False)
         nn.init.normal_(self.head.weight)
+        self._scale = LOGIT_SCALE / channels  # not read from the features, which `widths shrink` may narrow
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layers(self.stem(x))
         x = F.max_pool2d(x, x.shape[2:]).flatten(1)
-        return self.head(x) * (LOGIT_SCALE / x.shape[1])
+        return self.head(x) * self._scale

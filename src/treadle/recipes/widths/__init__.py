@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.recipes.widths.settings import Export, Search, Show, Train
+from treadle.recipes.widths.shrinking import shrink as shrink
+from treadle.recipes.widths.shrinking import shrunk as shrunk
 
 if TYPE_CHECKING:
     from torch import nn
