@@ -38,7 +38,8 @@ class WandB(Tracker):
         keywords: dict[str, Any] = {"id": known, "resume": "allow"} if known else {"name": name}
         if self._is_nested:  # with an id, since WANDB_RUN_ID is the outer run's
             keywords = {"id": secrets.token_hex(4), "reinit": "create_new"} | keywords
-        self._remote = self._users or self._wandb.init(**keywords | self._keywords | {"settings": self._settings()})
+        keywords |= self._keywords | {"settings": self._settings()}
+        self._remote = self._users or self._wandb.init(**keywords)
         return str(self._remote.id)
 
     def _settings(self) -> dict[str, Any]:
