@@ -15,12 +15,12 @@ from treadle.cli import main
 
 SMALL = "--valid-size 16 --batch-size 8 --train-size 16 --epochs 2"
 WIDTHS = f"--blocks 1 --ratios 0.5 1 --calibration 8 {SMALL}"
-SEARCH = f"widths search {WIDTHS} --shared-epochs 1 --samples 2 --jobs 1 --search-batch 8"
+SEARCH = f"widths search {WIDTHS} --shared-epochs 1 --samples 2 --jobs 1 --search-batch 8 --finalists 2"
 RECIPES = [
     "classify --width 4 --valid-size 16 --batch-size 16 --steps 4",
     "sequence train --data text.txt --widths 8 --io-sizes 8 --boundaries 8 --batch-size 4 --steps 4",
     f"cells train --channels 2 --layers 3 {SMALL}",
-    f"cells search --channels 2 --layers 3 --nodes 1 {SMALL} --train-size 32",
+    f"cells search --channels 2 --layers 3 --nodes 1 {SMALL} --train-size 32 --finalists 2",
     f"widths train {WIDTHS}",
 ]
 
