@@ -25,16 +25,17 @@ def refuse_unless_fsdp(modules: Mapping[str, nn.Module], parameters: Mapping[str
     ]
     managed = {parameter for part in owners for parameter in part.parameters(recurse=False)}
     named: dict[str, Any] = {key: p for name, module in modules.items() for key, p in module.named_parameters(name)}
-    for name, tensor in (named | dict(parameters or {})).items():
+    named.update(parameters or {})
+    for name, tensor in named.items():
         if not is_sharded(tensor):
             continue
-        *outer, inner = map(type, tensor.placements)  # type: ignore[attr-defined]
+        *outer, inner = map(type, tensor.placements)
         if tensor not in managed or outer not in ([], [Replicate]) or inner not in (Shard, Replicate):
             raise UsageError(
                 f"{name} is sharded by tensor parallelism, or otherwise than by fully_shard. That needs the same "
                 "batch on several ranks, and Treadle gives each rank other samples: use fully_shard alone"
             )
-        if (size := tensor.device_mesh.size()) != dist.get_world_size():  # type: ignore[attr-defined]
+        if (size := tensor.device_mesh.size()) != dist.get_world_size():
             raise UsageError(
                 f"{name} is sharded over {size} of the {dist.get_world_size()} ranks, so the others' gradients would "
                 "not reach it, as under tensor or pipeline parallelism: give fully_shard a mesh of all ranks"
