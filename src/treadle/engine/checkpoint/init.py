@@ -19,6 +19,7 @@ from treadle.runs import checkpoints
 from treadle.runs.files import is_url, local_path
 from treadle.runs.run import Run
 from treadle.runs.subclasses import unwrapped
+from treadle.runs.weights import is_sharded
 
 
 def name_of_init(init: Any) -> str:
@@ -46,13 +47,14 @@ def path_of(given: Any) -> Path:
 def initial_weights(init: Any, held: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     """A state dict for some of the modules. `held` has their own weights, by which shards are read."""
     names, keys = list(held), {name: list(own) for name, own in held.items()}
+    sharded = {name: {key: v for key, v in own.items() if is_sharded(v)} for name, own in held.items()}
     only = names[0] if len(names) == 1 else "model"
     init = opened(init)
 
     def of_checkpoint(place: Path) -> dict[str, dict[str, Any]]:
         if common := [name for name in names if name in checkpoints.manifest(place)["modules"]]:
-            return {name: checkpoints.state_dict(place, name, False, held[name]) for name in common}
-        return for_one(checkpoints.state_dict(place, None, False, held.get(only, {})))
+            return {name: checkpoints.state_dict(place, name, False, sharded[name]) for name in common}
+        return for_one(checkpoints.state_dict(place, None, False, sharded.get(only, {})))
 
     def for_one(weights: dict[str, Any]) -> dict[str, dict[str, Any]]:
         if only not in names:
