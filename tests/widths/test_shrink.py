@@ -99,6 +99,7 @@ def test_narrows_within_the_budget_and_leaves_the_original(name):
     [
         (lambda net, a, b: b.view(-1, 16, 64).view(b.shape), "the model's code fixes its width"),
         (lambda net, a, b: b.unflatten(1, (4, -1)).transpose(1, 2).flatten(1, 2), "unflatten splits its channels"),
+        (lambda net, a, b: b.detach() * a.mean(1, keepdim=True), "gradient does not reach it"),
         (lambda net, a, b: b.softmax(1), "its channels go through softmax"),
         (lambda net, a, b: b / b.shape[1], "computes a factor from its width"),
         (lambda net, a, b: b + torch.arange(16.0).view(16, 1, 1), "meet others that cannot be narrowed"),
@@ -165,7 +166,7 @@ def test_continues_bit_for_bit_and_is_rebuilt_from_its_run():
     assert "weights" not in (treadle.open("cut").path / "log.txt").read_text().replace("final weights", "")
     assert torch.equal(widths.shrunk("whole", model)(x), pickle.loads(pickle.dumps(small)).eval()(x))
     assert treadle.open("whole").notes["shrink"]["macs"] == [macs(model, x), macs(small, x)]
-    with pytest.raises(treadle.Changed, match="budget"):
+    with pytest.raises(treadle.UsageError, match="has widths for a budget of 0.5"):
         go("cut", budget=0.4)
     other = copy.deepcopy(model)
     nn.init.zeros_(other.head.bias)

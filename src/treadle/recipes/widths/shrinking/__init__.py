@@ -49,11 +49,10 @@ def shrunk(
     run: "Run | str | os.PathLike[str]", model: Model, checkpoint: str | int = "last", raw: bool = False
 ) -> Model:
     """The small model of a run of `shrink`, in eval mode. `model` is one like the original, with any weights."""
-    from treadle.recipes.widths.shrinking import tuning
+    from treadle.recipes.widths.shrinking.resizing import with_weights
 
-    return cast(
-        Model, tuning.rebuild(run if isinstance(run, treadle.Run) else treadle.open(run), model, checkpoint, raw)
-    )
+    run = run if isinstance(run, treadle.Run) else treadle.open(run)
+    return cast(Model, with_weights(model, run.weights(checkpoint, raw=raw), str(run.path)).eval())
 
 
 def train(settings: Shrink) -> "Run":

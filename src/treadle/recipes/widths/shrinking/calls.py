@@ -1,12 +1,16 @@
-"""Calls of torch's functions, as a `TorchFunctionMode` sees them."""
+"""Calls of the loss, and of torch's functions inside it as a `TorchFunctionMode` sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+import treadle
+
+Loss = Callable[[Any, Any], Any]
 LAYERS = {"linear", *(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3))}
 
 
@@ -46,6 +50,18 @@ class Intercepted(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handle(Call(func, args, kwargs or {}))
+
+
+def mean_loss(values: Any) -> Tensor:
+    """From what a loss returns."""
+    value = values.get("loss") if isinstance(values, Mapping) else values
+    if isinstance(value, treadle.Mean):
+        total, count = value.parts
+        value = total / torch.as_tensor(count).clamp(min=1e-12)
+    if not isinstance(value, Tensor):
+        wrong = type(value).__name__
+        raise treadle.UsageError(f'the loss must return a tensor, or a dict with "loss" in it, not {wrong}')
+    return value.mean()
 
 
 def names_by_id(model: nn.Module) -> dict[int, str]:

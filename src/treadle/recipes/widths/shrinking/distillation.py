@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import treadle
-from treadle.recipes.widths.shrinking.narrowing import Loss, mean_loss
+from treadle.recipes.widths.shrinking.calls import Loss, mean_loss
 from treadle.trees import tensors_in
 
 

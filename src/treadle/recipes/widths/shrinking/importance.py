@@ -104,8 +104,6 @@ class Importance:
             value = loss()
         if not gates:
             return
-        if not value.requires_grad:
-            raise UsageError("the loss has no gradient")
         gradients = torch.autograd.grad(value, [gate for gate, _, _ in gates], materialize_grads=True)
         every = torch.cat(gradients, -1)[:, 0].cpu().double()
         sums = every.new_zeros(samples, len(self._totals))

@@ -1,9 +1,9 @@
 """The search: rounds that each measure the channels, remove the cheapest and repair the layers that read them."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ import treadle
 from treadle import UsageError
 from treadle.recipes.widths.shrinking import resizing, summary
 from treadle.recipes.widths.shrinking.allocation import Allocation
+from treadle.recipes.widths.shrinking.calls import Loss, mean_loss
 from treadle.recipes.widths.shrinking.graph import Graph
 from treadle.recipes.widths.shrinking.importance import Importance
 from treadle.recipes.widths.shrinking.settings import Method
-from treadle.recipes.widths.shrinking.tracing import trace
 from treadle.recipes.widths.shrinking.trials import tried
+from treadle.trees import tensors_in
 
-Loss = Callable[[Any, Any], Any]
 READING = ("batch_size", "collate", "workers", "drop_last", "shuffle", "device", "deterministic")
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -28,79 +28,77 @@ def narrow(
     model: nn.Module, loss: Loss, data: Any, method: Method, keywords: Mapping[str, Any]
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A narrower copy of the model, and what was done, as JSON values."""
-    small = copy.deepcopy(model)
-    reading = {name: keywords[name] for name in READING if name in keywords}
-    if tensor := [each for each in small.parameters() if not each.is_cpu][:1]:
-        reading["device"] = reading.get("device") or tensor[0].device
-    seed = keywords.get("seed") or 0
-    with treadle.Loop(data, state={}, steps=math.inf, seed=seed, run=False, quiet=True, **reading) as loop:
-        small.to(loop.device)
-        batches = Batches(iter(loop), method.samples)
-        first = batches.first
-
-        def run(model: nn.Module) -> Any:
-            return loss(model, first.batch)
-
-        probe = copy.deepcopy(small)  # train mode moves its statistics
-        full = graph = tried(trace(probe, run), probe, run)
-        del probe
-        allocation = Allocation(graph, method.multiple, method.budget)
-        _check_budget(graph, method.budget, allocation.least_macs)
-
-        def losses() -> Iterator[tuple[Callable[[], Tensor], int]]:
-            for step in batches.draw():
-                yield lambda batch=step.batch: mean_loss(loss(small, batch)), step.samples  # type: ignore[misc]
-
-        small.eval()
+    small = resizing.copy_of(model)
+    reading = {name: keywords[name] for name in READING if name in keywords} | {"seed": keywords.get("seed") or 0}
+    if not reading.get("device"):
+        reading["device"] = next((weight.device for weight in small.parameters() if not weight.is_cpu), None)
+    with (
+        treadle.Loop(data, state={}, steps=math.inf, run=False, quiet=True, **reading) as loop,
+        torch.compiler.set_stance("force_eager"),
+    ):
         norms = [each for each in small.modules() if isinstance(each, BATCH_NORMS)]
-        for norm, own in zip(norms, (each for each in model.modules() if isinstance(each, BATCH_NORMS)), strict=True):
-            norm.train(own.training or not keywords.get("keep_modes"))
-        for number in range(1, method.rounds + 1):
-            if graph.macs > (target := full.macs * method.budget ** (number / method.rounds)):
-                importance = Importance(small, graph, losses)
-                units = allocation.choose(graph, importance.cheapest, target)
-                importance.repair(units)
-                resizing.remove(small, graph, units)
-                graph = graph.without(units)
-        if graph is not full:
-            _recalibrate([norm for norm in norms if norm.training], losses)
-        findings = summary.findings(full, graph, first.samples)
+        norms = [norm for norm in norms if norm.training or not keywords.get("keep_modes")]
+        findings = _search(small.to(loop.device), norms, loss, Batches(loop, method.samples), method)
         if loop.ranks > 1:  # each has seen other samples
-            shared = [small.cpu().state_dict(), findings]
-            torch.distributed.broadcast_object_list(shared)
-            small, findings = copy.deepcopy(model), shared[1]
-            resizing.take(small, shared[0], "rank 0")
+            weights, findings = _of_rank0((small.cpu().state_dict(), findings), loop)
+            small = resizing.with_weights(model, weights, "rank 0")
     for module, own in zip(small.modules(), model.modules(), strict=True):
         module.training = own.training
     return small, findings
 
 
+def _search(small: nn.Module, norms: list[Any], loss: Loss, batches: "Batches", method: Method) -> dict[str, Any]:
+    """Narrows in place. The `norms` use each batch's statistics, as they will in fine-tuning."""
+
+    def run(model: nn.Module) -> Any:
+        return loss(model, batches.first.batch)
+
+    def losses() -> Iterator[tuple[Callable[[], Tensor], int]]:
+        for step in batches.draw():
+            yield partial(lambda batch: mean_loss(loss(small, batch)), step.batch), _samples(step)
+
+    full = graph = tried(small, run)
+    allocation = Allocation(graph, method.multiple, method.budget)
+    _check_budget(graph, method.budget, allocation.least_macs)
+    small.eval()
+    for norm in norms:
+        norm.train()
+    if method.budget < 1:
+        for number in range(1, method.rounds + 1):
+            importance = Importance(small, graph, losses)
+            units = allocation.choose(graph, importance.cheapest, full.macs * method.budget ** (number / method.rounds))
+            importance.repair(units)
+            resizing.remove(small, graph, units)
+            graph = graph.without(units)
+        _recalibrate(norms, losses)
+    return summary.findings(full, graph, _samples(batches.first)) | {"budget": method.budget}
+
+
 class Batches:
     """An endless loop's steps, handed out for so many samples at a time, or for an epoch if that is less."""
 
-    def __init__(self, steps: Iterator["treadle.Step"], samples: int) -> None:
+    def __init__(self, loop: "treadle.Loop", samples: int) -> None:
+        steps = iter(loop)
         self.first = next(steps)
-        self._steps, self._samples, self._seen = chain([self.first], steps), samples, 0
+        self._steps = chain([self.first], steps)
+        self._count = _of_rank0(math.ceil(samples / _samples(self.first)), loop)
 
     def draw(self) -> Iterator["treadle.Step"]:
-        drawn = 0
-        while drawn < self._samples:
-            step = next(self._steps)
-            drawn, self._seen = drawn + step.samples, self._seen + step.samples
+        for step in islice(self._steps, self._count):
             if step.ends_epoch:
-                self._samples = min(self._samples, self._seen)
+                self._count = min(self._count, step.number)
             yield step
 
 
-def mean_loss(values: Any) -> Tensor:
-    """From what a loss returns."""
-    value = values.get("loss") if isinstance(values, Mapping) else values
-    if isinstance(value, treadle.Mean):
-        total, count = value.parts
-        value = total / torch.as_tensor(count).clamp(min=1e-12)
-    if not isinstance(value, Tensor):
-        raise UsageError(f'the loss must return a tensor, or a dict with "loss" in it, not {type(value).__name__}')
-    return value.mean()
+def _samples(step: "treadle.Step") -> int:
+    return step.samples or next((len(each) for each in tensors_in(step.batch) if each.ndim), 1)
+
+
+def _of_rank0(value: Any, loop: "treadle.Loop") -> Any:
+    shared = [value]
+    if loop.ranks > 1:
+        torch.distributed.broadcast_object_list(shared)
+    return shared[0]
 
 
 def _check_budget(graph: Graph, budget: float, least: int) -> None:

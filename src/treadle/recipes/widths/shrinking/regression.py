@@ -48,7 +48,7 @@ class Regression:
         for first in range(0, len(self.units), width):
             for start in range(first, first + width, size):
                 columns = slice(start, min(start + size, first + width))
-                moments = torch.zeros(2 * [columns.stop - start], device=weight.device)
+                moments = torch.zeros(2 * [columns.stop - start], dtype=torch.float32, device=weight.device)
                 self.blocks.append(Block(columns, self.units[columns], moments))
 
     def channels_last(self, x: Tensor, axis: int) -> Tensor:
@@ -60,7 +60,7 @@ class Regression:
             rows = rows[torch.randint(len(rows), (most,), device=rows.device)]
         for block in self.blocks:
             part = rows[:, block.columns].float()
-            block.moments += part.T @ part
+            block.moments.addmm_(part.T, part)  # in place, which an autocast in the loss leaves alone
             block.rows += len(part)
 
     def residuals(self, rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""Changes the sizes of a model's tensors in place, and the attributes that state them."""
+"""Changes the sizes of a model's tensors, and the attributes that state them."""
 
+import copy
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,14 +23,23 @@ def remove(model: nn.Module, graph: Graph, units: np.ndarray) -> None:
     _replace(model, narrower)
 
 
-def take(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
-    """Gives a model the weights of a narrower copy of it."""
+def copy_of(model: nn.Module) -> nn.Module:
+    try:
+        return copy.deepcopy(model)
+    except Exception as error:  # whatever the model holds may refuse
+        raise UsageError(f"shrinking works on a copy, and copy.deepcopy fails on the model: {error}") from error
+
+
+def with_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> nn.Module:
+    """A copy with the sizes and the weights of a narrower one."""
+    model = copy_of(model)
     tensors = model.state_dict()
     for name in sorted(tensors.keys() | weights.keys()):
         own, new = tensors.get(name), weights.get(name)
         if own is None or new is None or own.ndim != new.ndim or any(map(int.__gt__, new.shape, own.shape)):
             raise UsageError(f"{source} was not shrunk from a model like this one: {name} does not fit")
     _replace(model, {name: weight.to(tensors[name], copy=True) for name, weight in weights.items()})
+    return model
 
 
 def _replace(model: nn.Module, new: Mapping[str, Tensor]) -> None:

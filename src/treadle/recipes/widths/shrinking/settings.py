@@ -18,9 +18,9 @@ class Method:
     """The most MACs, as a share of the original's."""
     multiple: int = 8
     """Widths are multiples of this, which kernels run fastest. Narrow layers take a half or a quarter of it."""
-    rounds: int = 8
+    rounds: int = 4
     """How often the channels are measured on the way to the budget."""
-    samples: int = 256
+    samples: int = 512
     """Training samples for each measurement."""
     distill: float = 0.0
     """The weight in the loss of the distance from the original's outputs. With 0, the original is not run."""

@@ -9,15 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle.recipes.widths.shrinking.calls import Call, Intercepted
+from treadle.recipes.widths.shrinking.calls import Call, Intercepted, mean_loss
 from treadle.recipes.widths.shrinking.graph import LEAST_UNITS, Graph
 from treadle.recipes.widths.shrinking.resizing import remove
 from treadle.recipes.widths.shrinking.tracing import trace
 from treadle.trees import tensors_in
 
+UNREACHED = "the loss's gradient does not reach it"
 
-def tried(graph: Graph, model: nn.Module, run: Callable[[nn.Module], Any]) -> Graph:
-    """The graph with those groups kept whole that the model's code does not let be narrowed."""
+
+def tried(original: nn.Module, run: Callable[[nn.Module], Any]) -> Graph:
+    """The model's graph, with those groups kept whole that its code does not let be narrowed or measured."""
+    model = copy.deepcopy(original)  # train mode moves its statistics
+    graph = trace(model, run)
+    unreached = {unit: UNREACHED for name in _unreached(model, run, graph) for unit in graph.outputs(name).tolist()}
+    graph = replace(graph, whole=unreached | graph.whole)
     expected, whole = _behaviour(model, run), dict(graph.whole)
     passed: list[int] = []
 
@@ -37,6 +43,18 @@ def tried(graph: Graph, model: nn.Module, run: Callable[[nn.Module], Any]) -> Gr
     if groups := [units for units in graph.groups if len(units) > LEAST_UNITS]:
         attempt(groups)
     return replace(graph, whole=whole)
+
+
+def _unreached(model: nn.Module, run: Callable[[nn.Module], Any], graph: Graph) -> list[str]:
+    """Layers behind a `detach` or a `no_grad`, whose channels would all seem to be worthless."""
+    tensors = model.eval().state_dict(keep_vars=True)
+    weights = {name: tensors[name].requires_grad_() for name in graph.layers}
+    with torch.enable_grad():
+        value = mean_loss(run(model))
+    if not weights or not value.requires_grad:
+        return list(weights)
+    gradients = torch.autograd.grad(value, list(weights.values()), allow_unused=True)
+    return [name for name, gradient in zip(weights, gradients, strict=True) if gradient is None]
 
 
 def _fault(small: nn.Module, run: Callable[[nn.Module], Any], expected: tuple[Any, Any], graph: Graph) -> str | None:

@@ -1,6 +1,5 @@
 """`shrink`: the search, and then the fine-tuning as a run."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -17,8 +16,9 @@ import treadle
 from treadle import UsageError
 from treadle.recipes.training import continued_run
 from treadle.recipes.widths.shrinking import resizing, summary
+from treadle.recipes.widths.shrinking.calls import Loss
 from treadle.recipes.widths.shrinking.distillation import Distillation
-from treadle.recipes.widths.shrinking.narrowing import Loss, narrow
+from treadle.recipes.widths.shrinking.narrowing import narrow
 from treadle.recipes.widths.shrinking.settings import EPOCHS, Method
 
 VECTOR_SCALE = 0.25
@@ -45,15 +45,18 @@ def fine_tuned(
     state = keywords.pop("state", None) or {}
     treadle.Loop(data, state={}, score=lambda batch: None, **keywords)  # a wrong keyword is refused before the search
     if earlier := _continued(keywords):  # another search would take time, and might end otherwise on another machine
-        small, findings = copy.deepcopy(model), earlier.notes["shrink"]
-        resizing.take(small, earlier.weights(raw=True), str(earlier.path))
+        if (budget := (findings := earlier.notes["shrink"])["budget"]) != method.budget:
+            raise UsageError(
+                f"{earlier.path} has widths for a budget of {budget}, not {method.budget}: restart, or use a new run"
+            )
+        small = resizing.with_weights(model, earlier.weights(raw=True), str(earlier.path))
         allow = keywords.get("allow") or ()
         keywords["allow"] = [*([allow] if isinstance(allow, str) else allow), "model.weights"]  # see "original"
     else:
         small, findings = narrow(model, loss, data, method, keywords)
     optimizer = make(small) if make else adam(small, model, method.rate)
     keywords["score"] = partial(score or loss, small)
-    keywords["config"] = _joined(keywords.get("config"), asdict(method) | {"original": _fingerprint(model)})
+    keywords["config"] = _joined(keywords.get("config"), {"shrink": asdict(method) | {"original": _fingerprint(model)}})
     keywords["notes"] = _joined(keywords.get("notes"), {"shrink": findings})
     with ExitStack() as exits:
         state = {**state, "model": small, "optimizer": optimizer}
@@ -67,12 +70,6 @@ def fine_tuned(
         for step in loop:
             step.log(step.update(optimizer, objective))
         yield small, loop
-
-
-def rebuild(run: "treadle.Run", model: nn.Module, checkpoint: str | int, raw: bool) -> nn.Module:
-    small = copy.deepcopy(model)
-    resizing.take(small, run.weights(checkpoint, raw=raw), str(run.path))
-    return small.eval()
 
 
 def adam(small: nn.Module, original: nn.Module, rate: float) -> Optimizer:
