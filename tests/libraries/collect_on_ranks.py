@@ -59,6 +59,12 @@ def collected():
     return scores, untimed(run[2])[-1], untimed(short[2])[-1]
 
 
+def accumulated():
+    keywords = {"loss": listing, "shuffle": False, "log": 100, "accumulate": 2, "epochs": 1}
+    runs = [train(False, torch.arange(ROWS), model=net(), micro_batch_size=size, **keywords)[2] for size in (None, 2)]
+    return [run.metrics["train/seen/rows"] for run in runs]
+
+
 def own_streams():
     """The first rank has no batch at all."""
     batches = [torch.tensor([RANK, 10 + RANK])] * RANK
@@ -75,5 +81,5 @@ def example():
 
 
 if __name__ == "__main__":
-    cases = [gathered, collected, own_streams, example, refused]
+    cases = [gathered, collected, accumulated, own_streams, example, refused]
     torch.save({case.__name__: case() for case in cases}, f"results-{RANK}.pt")

@@ -83,6 +83,7 @@ def test_ranks_collect_each_sample_once_and_in_order(ranks):
             assert found[f"{prefix}seen/rows"] == list(range(41))
             assert found[f"{prefix}seen/texts"] == " ".join(f"t{row}" for row in range(41))
         assert short["train/seen/rows"] == list(range(24))
+        assert own["accumulated"] == [list(range(41))] * 2
         assert own["own_streams"] == [1, 11, 2, 12, 2, 12]
 
 

@@ -25,11 +25,12 @@ class Collect(Aggregate):
     def __init__(self, *values: Any, then: Callable[..., Any]) -> None:
         if not values or not callable(then):
             raise UsageError("Collect takes values and a function of them, as in Collect(labels, scores, then=auc)")
-        self.parts = ((0, [walk(_copied, _listed(value)) for value in values]),)
+        self.parts = (((), [walk(_copied, _listed(value)) for value in values]),)
         self.then = then
 
     def at(self, position: int) -> Aggregate:
-        return self.of([(position, values) for _, values in self.parts], self.then)
+        """A later call gives the coarser position: first the batch within its step, and then the step."""
+        return self.of([((position, *within), values) for within, values in self.parts], self.then)
 
     @classmethod
     def join(cls, items: Sequence[Aggregate]) -> Aggregate:

@@ -36,6 +36,7 @@ class MicroBatches:
         self._training: list[list[int]] = []
         self._step = self._calls = 0  # the latest step, and how many of its updates have run
         self._checked: set[Any] = set()
+        self.batch_of_piece: list[int] = []  # in the latest split
         if self.auto and self._sharded:
             raise UsageError("a sharded model cannot repeat a pass, so give micro_batch_size a number")
 
@@ -86,7 +87,9 @@ class MicroBatches:
 
     def split(self, step: int, batches: list[Piece], loss: Loss) -> list[Piece]:
         size = self._size_at(step)
-        pieces = [piece for batch, samples in batches for piece in _pieces_of(batch, samples, size)]
+        each = [_pieces_of(batch, samples, size) for batch, samples in batches]
+        pieces = [piece for own in each for piece in own]
+        self.batch_of_piece = [number for number, own in enumerate(each) for _ in own]
         if self.auto:  # a filler piece counts for nothing, but takes as much memory
             self._largest = max(self._largest, *(samples or count_samples(piece) or 1 for piece, samples in pieces))
         if self._sharded and size:  # each pass has collectives, so all ranks must make as many

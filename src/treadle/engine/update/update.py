@@ -21,6 +21,7 @@ from treadle.engine.update.micro_batches import MicroBatches
 from treadle.engine.update.plan import Plan
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Mean
+from treadle.metrics.collect import Collect
 from treadle.metrics.monitor import GRADIENT_NORM
 
 
@@ -124,8 +125,12 @@ class Update:
                 parameter.grad = None
             return pieces, *self.backward(graph, loss, pieces, parameters, overlaps)
 
+        accumulates = len(pieces) > 1
         micro, guarded = self._micro_batches, partial(compiled.attempt, attempt) if compiled else attempt
         pieces, passes, all_reduce = micro.run(step.number, guarded, pieces, loss) if micro.size else guarded(pieces)
+        if all_reduce and accumulates:  # the data's order is by batch, and only then by rank
+            for number, (values, *_) in zip(micro.batch_of_piece or range(len(passes)), passes, strict=False):
+                values |= {name: value.at(number) for name, value in values.items() if type(value) is Collect}
         return self.backward.finish(passes, pieces, parameters, all_reduce)
 
     def check_and_clip(
