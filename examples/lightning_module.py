@@ -28,6 +28,8 @@ class Classifier(lightning.LightningModule):
     def validation_step(self, batch, batch_idx):
         logits = self.net(batch[0] / 255)
         self.f1.update(logits, batch[1])
+        if batch_idx == 0:
+            self.log("first_confidence", logits.softmax(1).amax(1).mean())
         self.log_dict({"val_loss": F.cross_entropy(logits, batch[1]), "f1": self.f1})
 
     def configure_optimizers(self):
@@ -36,18 +38,20 @@ class Classifier(lightning.LightningModule):
 
 
 def values(method, model, batch):
-    """What one of the module's steps logs, and the loss that it returns. A loss is given no batch index."""
+    """What one of the module's steps logs, and the loss that it returns."""
     logged = {}
     model.log = lambda name, value, *_, **__: logged.update({name: value})
     try:
-        returned = getattr(model, method)(batch, None)
+        returned = getattr(model, method)(batch, indices[method])
     finally:
         del model.log
+    indices[method] = (indices[method] + 1) % len(train if method == "training_step" else valid)
     return logged | {"loss": returned["loss"] if isinstance(returned, dict) else returned}
 
 
 digits = load_images("digits")
 train, valid = (DataLoader(TensorDataset(*part), batch_size=64) for part in (digits.train, digits.test))
+indices = {"training_step": 0, "validation_step": 0}  # each one's next batch_idx
 torch.manual_seed(0)
 model = Classifier()
 [optimizer], [scheduler] = model.configure_optimizers()
@@ -58,6 +62,7 @@ run = treadle.fit(
     valid=valid,
     score=partial(values, "validation_step", model),
     optimizer=optimizer,
+    state={"indices": indices},
     schedule=treadle.PerEpoch(scheduler),
     epochs=4,
     best="min:valid/val_loss",

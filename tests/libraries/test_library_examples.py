@@ -17,7 +17,7 @@ def test_a_lightning_module_trains_as_under_its_own_trainer():
     trainer = lightning.Trainer(max_epochs=4, accelerator="cpu", **quiet)
     trainer.fit(theirs, script["train"], script["valid"])
     assert_close(script["model"].cpu().state_dict(), theirs.state_dict(), rtol=0, atol=1e-4)
-    for name in ("val_loss", "f1"):
+    for name in ("val_loss", "f1", "first_confidence"):
         assert script["run"].metrics[f"valid/{name}"] == pytest.approx(trainer.callback_metrics[name].item(), rel=1e-4)
     assert script["run"].metrics["train/accuracy"] > 0.9
 
