@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import assert_identical, loss, net, train
+from harness import table as rows
 
 import treadle
 
@@ -58,3 +59,15 @@ def test_a_sweeps_seeds_share_a_row_and_lists_stay_lists():
     assert table.by == ["sizes"] and frame["sizes"].tolist() == [[4], [8]] and frame["count"].tolist() == [2, 2]
     assert frame["train/loss mean"].tolist() == pytest.approx([sum(pair) / 2 for pair in losses])
     assert treadle.table("moved", by="out").to_pandas()["train/loss deviation"].isna().all()
+
+
+def test_values_that_repeat_triggers_and_the_seed_do_too():
+    def go(seed, every, steps, **more):
+        config = {"log_interval": every, "eval_steps": every, "random_seed": seed} | more
+        keywords = {"log": every, "validate": treadle.At(0) | every, "valid": rows(8), "config": config}
+        train(f"sweep/{seed}", seed=seed, steps=steps, **keywords)
+
+    go(1, 2, 2), go(1, 1, 4), go(2, 1, 4)
+    assert [len(row.runs) for row in treadle.table("sweep").rows] == [2]
+    with pytest.raises(treadle.Changed, match=r"config\.log was unset"):
+        go(2, 1, 5, log=True)

@@ -13,13 +13,22 @@ SPELLINGS = {
     "workers": "worker workers jobs j procs cpus",
     "restart": "restart fresh overwrite",
     "dry_run": "dry",
+    "seed": "seed",
     "fork": "fork parent",
     "run": "run name id tag out output outputs outdir save log logs logdir work workdir exp experiment checkpoint ckpt",
 }
 """A value's name must say what it is, since `depth` may go from 2 to 4 just as `epochs` does."""
+TRIGGERS = {
+    "log": "log logging print",
+    "validate": "validate validation valid val eval",
+    "save": "save checkpoint ckpt",
+}
+"""Each with a word for how often, as in `log_interval`."""
+HOW_OFTEN = {"interval", "every", "freq", "frequency", "period", "step", "steps", "epoch", "epochs"}
 SAME_NAME = ("allow", "quiet", "profile", "keep", "device", "compile", "plain")
 """More keywords that may change when a run continues."""
 FILLERS = set("max num n nb no number of total train training data loader dataloader run from dir folder path".split())  # noqa: SIM905
+FILLERS |= {"random", "manual", "rng", "check"}
 
 
 def repeats(config: Mapping[str, Any], keywords: Mapping[str, Any], folder: Path | None) -> dict[str, str]:
@@ -29,7 +38,9 @@ def repeats(config: Mapping[str, Any], keywords: Mapping[str, Any], folder: Path
         last = name.rpartition(".")[2]
         for keyword, given in keywords.items():
             is_named = last == keyword if keyword in SAME_NAME else _spells(last, keyword)
-            if is_named and (value == given or (not value and not given) or [value] == given):
+            if is_named and (
+                value == given or (not value and not given) or (isinstance(given, list) and value in given)
+            ):
                 found[name] = keyword
         if folder and value and isinstance(value, str) and _names_folder(name, value, folder):
             found[name] = "run"
@@ -42,8 +53,9 @@ def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _spells(name: str, keyword: str) -> bool:
-    words, own = set(re.split(r"[_.-]", name.lower())), set(SPELLINGS.get(keyword, "").split())
-    return bool(words & own) and words <= own | FILLERS
+    words, own = set(re.split(r"[_.-]", name.lower())), set((SPELLINGS | TRIGGERS)[keyword].split())
+    needed = [own, HOW_OFTEN] if keyword in TRIGGERS else [own]
+    return all(words & each for each in needed) and words <= FILLERS.union(*needed)
 
 
 def _names_folder(name: str, value: str, folder: Path) -> bool:

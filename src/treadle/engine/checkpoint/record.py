@@ -7,7 +7,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from treadle.catalog.repeats import LIMITS, SAME_NAME, SPELLINGS, repeats
+from treadle.catalog.repeats import LIMITS, SAME_NAME, SPELLINGS, TRIGGERS, repeats
 from treadle.data.base import Source
 from treadle.engine.best import DEFAULT
 from treadle.engine.checkpoint import code
@@ -31,6 +31,7 @@ from treadle.engine.checkpoint.weights import WEIGHTS
 from treadle.engine.options import Options, listed
 from treadle.engine.state import State
 from treadle.errors import UsageError
+from treadle.metrics.triggers import Every, Joined
 from treadle.runs.folder import Folder
 from treadle.runs.provenance import provenance
 from treadle.runs.redaction import masked
@@ -284,4 +285,11 @@ class Record:
 def _free_keywords(options: Options) -> dict[str, Any]:
     """Those that may change when a run continues, or that have a rule of their own."""
     given = {name: getattr(options, name) for name in (*SPELLINGS, *SAME_NAME) if name != "run"}
+    given |= {name: _periods(getattr(options, name)) for name in TRIGGERS}
     return as_json(given | {"fork": getattr(options.fork, "path", options.fork), "device": str(options.device or "")})
+
+
+def _periods(trigger: Any) -> list[Any]:
+    if isinstance(trigger, Joined):
+        return [period for each in trigger.triggers for period in _periods(each)]
+    return [period for period in vars(trigger).values() if period] if isinstance(trigger, Every) else []
