@@ -103,6 +103,7 @@ def test_any_long_sequence_comes_back_exactly(make, container):
 
 def test_each_kind_of_item_comes_back_exactly():
     assert_comes_back([[*map(make, range(200))] for make in LEAVES])
+    assert_comes_back([[(k, np.full(2, n)) for k in range(n % 30)] for n in range(70)])
     assert_comes_back({(n, "a"): np.full(2, n) for n in range(1000)})
 
 
@@ -169,3 +170,56 @@ def test_so_is_what_a_hook_cannot_save():
 
     with pytest.raises(treadle.UsageError, match=r'^Stopper.state_dict\(\)\["memory"\]\[0\].second is a Env'):
         train("run", hooks=Stopper())
+
+
+@pytest.mark.parametrize("size", [20, 1000])
+@pytest.mark.parametrize("then", ["stays", "grows", "shrinks"])
+def test_what_a_long_container_held_on_entry_is_restored_in_place(size, then):
+    def go(run, hook=()):
+        bank, counts, notes = torch.zeros(size, 2), np.zeros((size, 2)), [[] for _ in range(size)]
+        state = {"views": [*bank], "rows": {n: (counts[n], {"notes": notes[n]}, n) for n in range(size)}}
+        replaced = state["views"][1]
+        with treadle.Loop(state=state, steps=4, run=run, hooks=hook, quiet=True, device="cpu") as loop:
+            for step in loop:
+                bank[0] += 1
+                counts[2] += 1
+                notes[3].append(step.number)
+                state["views"][1] = state["views"][1] + 1
+                if then == "grows":
+                    state["views"] += [torch.ones(2)] * 1000
+                    state["rows"] |= {(step.number, n): (np.ones(2), {}, n) for n in range(1000)}
+                elif then == "shrinks":
+                    del state["views"][5:]
+        return bank, counts, notes, replaced, state
+
+    resumed = interrupted(lambda hook: go("cut", hook), [1, 3])
+    assert spelt_out(resumed) == spelt_out(go("whole"))
+    assert resumed[0][0].tolist() == resumed[1][2].tolist() == [4, 4] and resumed[2][3] == [1, 2, 3, 4]
+
+
+def test_a_table_of_tables_keeps_its_factories():
+    def go(run, hook=()):
+        table = defaultdict(lambda: defaultdict(lambda: 0.5))
+        with treadle.Loop(state={"table": table}, steps=2, run=run, hooks=hook, quiet=True) as loop:
+            for step in loop:
+                for position in range(1000):
+                    table[position][step.number] += 1
+        return table
+
+    assert interrupted(lambda hook: go("cut", hook), [1])[999] == {1: 1.5, 2: 1.5}
+
+
+def test_episodes_are_stored_in_few_pieces():
+    train("run", steps=1, state={"episodes": [[tuple(transition()) for _ in range(20 + n)] for n in range(70)]})
+    assert len(zipfile.ZipFile("run/checkpoints/step-000000001/state.pt").namelist()) < 40
+
+
+def test_a_module_may_hold_a_buffer_of_named_tuples():
+    def go(run, hook=()):
+        model = torch.nn.Linear(4, 3)
+        model.memory = deque([Pair(np.zeros(2), 0)] * 2, maxlen=2)
+        remember = lambda step: model.memory.append(Pair(model.memory[0].first + 1, step.number))  # noqa: E731
+        train(run, model=model, steps=4, hooks=[remember, *hook])
+        return model.memory
+
+    assert spelt_out(interrupted(lambda hook: go("cut", [hook]), [2])) == spelt_out(go("whole"))

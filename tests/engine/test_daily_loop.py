@@ -1,14 +1,17 @@
 """Forks, restarts and dry runs."""
 
 import copy
+import enum
 import json
 import os
 import random
 import shutil
 import tempfile
 import threading
+from collections import deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from harness import Crash, assert_identical, crash_at, interrupted, loss, net, signal_at, table, train, untimed
@@ -266,3 +269,36 @@ def test_a_run_after_a_dry_run_is_the_same(no_trace, run):
     first, second = go(False), go(True)
     assert_identical(first[0], second[0])
     assert first[1:] == second[1:]
+
+
+def test_a_dry_run_puts_back_all_that_a_checkpoint_would_hold(no_trace):
+    model, array, rows = net(), np.zeros(2), [np.zeros(2) for _ in range(1000)]
+    model.counter, model.queue, model.array, model.seen = Counter(), deque(), np.zeros(2), {"steps": []}
+    state, row = {"nested": [array], "rows": rows}, rows[7]
+
+    def edit(step):
+        model.counter.after_step(step), model.queue.append(1), model.seen["steps"].append(1)
+        for each in (model.array, state["nested"][0], rows[7]):
+            each += 1
+        state["nested"][0], rows[7] = np.ones(2), np.ones(2)
+
+    train("run", model=model, state=state, hooks=edit, dry_run=True)
+    assert (model.counter.steps, model.queue, model.seen) == (0, deque(), {"steps": []})
+    assert state["nested"][0] is array and rows[7] is row and not np.any([array, row, model.array])
+
+
+def test_a_dry_run_finds_what_would_not_resume(no_trace):
+    class Forgetful(Counter):
+        def load_state_dict(self, state):
+            self.steps = state["steps"] and state["typo"]
+
+    with pytest.raises(KeyError, match=r"(?s)typo.*in resuming"):
+        train("run", hooks=Forgetful(), dry_run=True)
+    with pytest.raises(treadle.UsageError, match="define that class at the top"):
+        train("run", state={"phase": enum.Enum("Phase", ["FIRST"]).FIRST}, dry_run=True)
+
+
+def test_a_program_that_loads_its_best_weights_can_be_tried(no_trace):
+    model, _, run = train("run", dry_run=True, **WITH_ALL)
+    with pytest.warns(UserWarning, match="left as it is"):
+        assert_close(run.load(model, "best").state_dict(), net(noisy=True).state_dict(), rtol=0, atol=0)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,9 @@ CONTAINERS = (list, tuple, deque, set, dict, defaultdict, OrderedDict, Counter)
 Key = tuple[str, str]  # a module's path, and the attribute's name
 
 
-class NotPlain(Exception):
-    """It holds an object that cannot be saved."""
-
-
-class Activation(Exception):
-    """It holds a tensor of a forward pass, which the next one replaces."""
+class Flaw(Enum):
+    NOT_PLAIN = "it holds an object that cannot be saved"
+    ACTIVATION = "it holds a tensor of a forward pass, which the next one replaces"
 
 
 class Attributes:
@@ -36,7 +34,7 @@ class Attributes:
     def __init__(self, modules: Callable[[], dict[str, Any]]) -> None:
         """`modules` gives every submodule by its path."""
         self._modules = modules
-        self._first = {key: (_mark(value), _kept(value)) for key, value in self._items()}
+        self._first = {key: (_flaw(value) or _mark(value), _kept(value)) for key, value in self._items()}
         self._saved: set[Key] = set()
 
     def _owners(self) -> dict[str, Any]:
@@ -57,10 +55,10 @@ class Attributes:
     def _changed(self) -> dict[Key, Any]:
         changed, incomplete = {}, set()
         for key, value in self._items():
-            mark, first = _mark(value), self._first.get(key, [None])[0]
-            if mark is NotPlain and first is not NotPlain:
+            flaw, first = _flaw(value), self._first.get(key, [None])[0]
+            if flaw is Flaw.NOT_PLAIN and first is not flaw:
                 incomplete.add(key[0])
-            elif mark not in (NotPlain, Activation) and (key in self._saved or mark != first):
+            elif not flaw and (key in self._saved or _differs(value, first)):
                 changed[key] = value
         # A flag may say that an object has been built, which a resumed run must then build again.
         return {key: value for key, value in changed.items() if key[0] not in incomplete or type(value) is not bool}
@@ -101,25 +99,45 @@ def _kept(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, list | dict | deque | set | np.ndarray) else value
 
 
+def _flaw(value: Any) -> Flaw | None:
+    """Why it cannot be saved. It is read level by level, which is quick for a replay buffer too."""
+    level = [value]
+    for depth in range(MAX_DEPTH + 1):
+        items, level = {id(each): each for each in level if type(each) not in SCALARS}, []
+        for item in items.values():
+            if (kind := type(item)) is np.ndarray:
+                if item.dtype.kind not in "biufc":
+                    return Flaw.NOT_PLAIN
+            elif _is_container(item) and len(item) <= MOST_ITEMS and depth < MAX_DEPTH:
+                level += items_of(item)
+            elif isinstance(item, Tensor) and item.requires_grad:
+                return Flaw.ACTIVATION
+            elif not ((kind is Tensor and not item.is_meta) or isinstance(item, np.number | np.bool_)):
+                return Flaw.NOT_PLAIN
+        if not level:
+            break
+    return None
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_fields"))
+
+
+def items_of(container: Any) -> Any:
+    return [*container, *container.values()] if isinstance(container, dict) else container
+
+
+def _differs(value: Any, mark: Any) -> bool:
+    return (type(mark) is list and _is_container(value) and len(items_of(value)) != len(mark)) or _mark(value) != mark
+
+
 def _mark(value: Any) -> Any:
-    """Equal for as long as the value is unchanged. For what cannot be saved, the class of the reason."""
-    try:
-        return _marks(value, 0)
-    except (NotPlain, Activation) as reason:
-        return type(reason)
-
-
-def _marks(value: Any, depth: int) -> Any:
-    kind = type(value)
-    if kind in SCALARS or isinstance(value, np.number | np.bool_):
-        return repr(value)
-    if isinstance(value, Tensor) and value.requires_grad:
-        raise Activation
-    if (kind is Tensor and not value.is_meta) or (kind is np.ndarray and value.dtype.kind in "biufc"):
+    """Equal for as long as a value without a flaw is unchanged. A container's has one for each item."""
+    if isinstance(value, Tensor | np.ndarray):
         # An edit through `.data` leaves a tensor's version alone, so it is read unless it is large.
         small = math.prod(value.shape) <= MOST_ITEMS
-        return fingerprint(value) if small else (id(value), eager.version(value) if kind is Tensor else 0)
-    if kind not in CONTAINERS or len(value) > MOST_ITEMS or depth >= MAX_DEPTH:
-        raise NotPlain
-    items = [*value, *value.values()] if isinstance(value, dict) else [*value]
-    return items if {*map(type, items)} <= SCALARS else [_marks(item, depth + 1) for item in items]
+        return fingerprint(value) if small else (id(value), eager.version(value) if isinstance(value, Tensor) else 0)
+    if not _is_container(value):
+        return repr(value)
+    items = [*items_of(value)]
+    return items if {*map(type, items)} <= SCALARS else [*map(_mark, items)]

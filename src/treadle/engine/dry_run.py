@@ -1,7 +1,7 @@
-"""`dry_run=True`: the run's first steps, a validation and a save, in a temporary folder. Then all is undone."""
+"""`dry_run=True`: a few steps, a validation, a save and a resume, in a temporary folder. Then all is undone."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -10,7 +10,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from treadle.data.base import Source
+from treadle.data.feed import Feed
 from treadle.data.rng import fork_rng
+from treadle.engine.checkpoint.resume import Saved
+from treadle.engine.checkpoint.sharded import newest
 from treadle.engine.context import Context
 from treadle.engine.no_trace import undone
 from treadle.engine.options import Options
@@ -61,6 +64,22 @@ def valid_batches(options: Options) -> int | None:
 
 
 @contextmanager
+def then_resuming(
+    context: Context, folder: Folder, state: State, feed: Feed, restore: Callable[[Saved], None]
+) -> Iterator[None]:
+    """Afterwards the last checkpoint is read back into the run's own objects."""
+    yield
+    try:
+        found = newest(context.ranks, folder, state, None)
+        if found and not (saved := Saved(found, context, state)).is_start:
+            feed.load_state_dict(saved.own["feed"])
+            restore(saved)
+    except Exception as error:
+        error.add_note("Treadle: the dry run met this in resuming from its checkpoint.")
+        raise
+
+
+@contextmanager
 def leaving_no_trace(
     context: Context, options: Options, folder: Folder, state: State, source: Source, loss: Any
 ) -> Iterator[None]:
@@ -73,6 +92,6 @@ def leaving_no_trace(
                     exits.callback(hook.load_state_dict, deepcopy(hook.state_dict()))
         yield
     run = folder.run  # the caller's, which outlives the folder
-    run._rows, run.path = context.ranks.on_rank0(lambda: run.history), None
+    run._rows, run.path, run._was_dry = context.ranks.on_rank0(lambda: run.history), None, True
     steps = run.step - run.parent.get("step", 0)
     context.say(f"The dry run found no fault in {steps} step{'s' * (steps != 1)}, and has kept nothing.")

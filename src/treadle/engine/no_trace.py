@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from treadle.data.base import Source
 from treadle.data.generators import generators_of
 from treadle.data.rng import fork_rng, generator_state, set_generator_state
+from treadle.engine.attributes import OF_EVERY_MODULE
 from treadle.engine.state import State
-from treadle.engine.state_io import everything, put, refill, take
+from treadle.engine.state_io import put, refill, take
+from treadle.engine.undo import restorer
 from treadle.runs.weights import is_sharded
 
 
@@ -26,8 +28,9 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
     left = []
     if source.caveat:
         left.append("the data is a one-shot iterator, which this would use up: give a list of some of its batches")
-    originals = dict(everything(State(state).values))
-    parts = [*given, *originals.values()]
+    originals = State(state).on_entry
+    parts = [*given, *originals.at.values()]
+    parts += [each for path in originals.buffers for each in originals.inside[path].values()]
     modules = {inner for part in parts if isinstance(part, nn.Module) for inner in part.modules()}
     held = [value for module in modules for value in (*vars(module).values(), *module.buffers(recurse=False))]
     held += [parameter for module in modules for parameter in module.parameters(recurse=False)]
@@ -52,19 +55,22 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
                 undo.callback(_give_back, tensor, tensor.data, tensor.grad)
                 tensor.data, tensor.grad = tensor.data.clone(), None
         for module in modules:
-            undo.callback(_refill, vars(module), dict(vars(module)))
+            undo.callback(refill, vars(module), dict(vars(module)))
             for value in vars(module).values():
                 if isinstance(value, dict | list | set):  # its buffers and parameters among them
-                    undo.callback(_refill, value, copy(value))
+                    undo.callback(refill, value, copy(value))
         for optimizer in optimizers:
-            undo.callback(_refill, vars(optimizer), dict(vars(optimizer)))
+            undo.callback(refill, vars(optimizer), dict(vars(optimizer)))
             vars(optimizer).update(deepcopy(vars(optimizer), dict(shared)))
         for name in state:
             try:
                 undo.callback(put, deepcopy(take({name: state[name]}, originals), dict(shared)), state)
             except (TypeError, RuntimeError):
                 left.append(f"state[{name!r}] cannot be copied")
-        undo.callback(_refill, state, dict(state))
+        attributes = [
+            value for module in modules for name, value in vars(module).items() if name not in OF_EVERY_MODULE
+        ]
+        undo.callback(restorer([state, *attributes, *(each for each in parts if isinstance(each, list | dict))]))
         yield left
 
 
@@ -77,8 +83,3 @@ def _give_back(tensor: Tensor, data: Tensor, gradient: Tensor | None) -> None:
 def _copy_back(tensor: Tensor, kept: Tensor, gradient: Tensor | None) -> None:
     refill(tensor, kept.to(tensor.device) if is_sharded(tensor) else kept)
     tensor.grad = gradient
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    container.extend(contents) if isinstance(container, list) else container.update(contents)

@@ -30,7 +30,7 @@ from treadle.engine.checkpoint.save import Saver
 from treadle.engine.checkpoint.snapshot import PER_RANK, SHARED, Snapshot
 from treadle.engine.context import Context, Progress, Stateful, Timer
 from treadle.engine.data_wait import DataWait
-from treadle.engine.dry_run import leaving_no_trace
+from treadle.engine.dry_run import leaving_no_trace, then_resuming
 from treadle.engine.ema import EMA
 from treadle.engine.evaluate import Scorer, sources_of
 from treadle.engine.hooks import Hooks
@@ -154,14 +154,20 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         context, progress, folder, snapshot, best, record.keep, updates.sync, partial(status.paused, "saving")
     )
     ema.spare_memory = saver.spare_memory
+
+    def restore(checkpoint: Saved) -> None:
+        checkpoint.restore(context, state, ema, stateful, plan, record.identity(), progress.total, options.init)
+
     if saved:
-        saved.restore(context, state, ema, stateful, plan, record.identity(), progress.total, options.init)
+        restore(saved)
         saver.continue_from(saved.place, saved.is_start, bool(saved.shared.get("owed")))
     else:
         initialize(context, state, options.init)
     exits.enter_context(configured(device, options.deterministic, plan["threads"], context.say))
     layout = channels_last(state.modules.values(), plan["channels_last"], device, context.precision)
     updates.channels_last = exits.enter_context(layout)
+    if options.dry_run and folder.run.path:
+        exits.enter_context(then_resuming(context, folder, state, feed, restore))
 
     def give_up_on_signal() -> None:
         if stop.waited() > LONGEST_WAIT and ranks.size == 1:

@@ -18,7 +18,7 @@ from treadle.engine.backend.device import is_spread
 from treadle.engine.context import Resume
 from treadle.engine.fsdp import refuse_unless_fsdp
 from treadle.engine.modes import holds_trained, is_pretrained, left_in_eval, modes_kept, with_modes
-from treadle.engine.state_io import everything, load_optimizer, put, refill, take, to_device_of
+from treadle.engine.state_io import Originals, everything, load_optimizer, put, refill, take, to_device_of
 from treadle.engine.undo import put_back, restorer
 from treadle.errors import UsageError
 from treadle.metrics.values import Carry, Values
@@ -43,7 +43,8 @@ class State:
         self.in_eval: dict[str, nn.Module] = {}
         """Pretrained models that are frozen, and so were left in eval mode."""
         self.initial = dict(first)
-        self.originals = self.of_type(object)
+        self.on_entry = Originals(first)
+        self.originals = self.on_entry.at | self._given
         self._shapes = {key: buffer.shape for key, buffer in self.named_buffers().items()}
         self._groups = {name: len(optimizer.param_groups) for name, optimizer in self.optimizers.items()}
         for name, module in self.modules.items():
@@ -255,7 +256,7 @@ class RankState:
         state, cleared = self._state, self._cleared()
         left = {key: p.grad for key, p in state.parameters().items() if p.grad is not None and p not in cleared}
         initial = {name: state.initial.get(name) for name in state.carried}
-        return {"values": take(state.values, state.originals), "gradients": left, "initial": initial}
+        return {"values": take(state.values, state.on_entry), "gradients": left, "initial": initial}
 
     def load_state_dict(self, own: dict[str, Any], resume: Resume) -> None:
         state = self._state

@@ -17,12 +17,13 @@ from torch.optim import Optimizer
 
 from treadle.data.batches import attributes_of
 from treadle.data.rng import GENERATORS, generator_state, set_generator_state
+from treadle.engine import buffers
 from treadle.errors import UsageError
-from treadle.runs.plain import MAX_DEPTH, NAMESPACES, SCALARS, Unsavable
+from treadle.runs.plain import FACTORIES, MAX_DEPTH, NAMESPACES, SCALARS, Unsavable
 from treadle.runs.weights import sharded_like
 from treadle.trees import on_tensors
 
-BUFFER, SAMPLED = 1000, 4  # items
+SAMPLED = 4  # items
 
 
 def is_buffer(value: Any, depth: int) -> bool:
@@ -30,7 +31,7 @@ def is_buffer(value: Any, depth: int) -> bool:
 
     A module that the samples miss is not lost, but refused when it is to be saved.
     """
-    if not depth or not (type(value) in (list, tuple) or isinstance(value, dict)) or len(value) < BUFFER:
+    if not depth or not (type(value) in (list, tuple) or isinstance(value, dict)) or not buffers.is_long(value):
         return False
     items = [*value.values()] if isinstance(value, dict) else value
     samples = [*items[:: len(items) // SAMPLED], items[-1]]
@@ -41,7 +42,8 @@ def is_buffer(value: Any, depth: int) -> bool:
 
 def _is_part(value: Any) -> bool:
     trained = isinstance(value, Tensor) and value.requires_grad
-    return trained or hasattr(value, "state_dict") or isinstance(value, GENERATORS) or _is_code(value)
+    makes = isinstance(value, defaultdict) and value.default_factory not in FACTORIES.values()
+    return trained or makes or hasattr(value, "state_dict") or isinstance(value, GENERATORS) or _is_code(value)
 
 
 def _branches(value: Any) -> dict[Any, Any]:
@@ -62,16 +64,28 @@ def everything(value: Any, path: str = "", depth: int = 0, in_buffers: bool = Fa
         yield from everything(branch, _below(path, key), depth + 1, in_buffers)
 
 
-def take(value: Any, originals: dict[str, Any], path: str = "") -> tuple[str, bool, Any]:
+class Originals:
+    """What stood in a state on entry."""
+
+    def __init__(self, values: Any) -> None:
+        self.at = dict(everything(values))
+        self.inside = {path: found for path, each in self.at.items() if path and (found := buffers.distinct_in(each))}
+        self.buffers = {path for path in self.inside if is_buffer(self.at[path], 1)}
+
+
+def take(value: Any, originals: Originals, path: str = "") -> tuple[str, bool, Any]:
     """(kind, whether it is the object that stood here on entry, content)"""
-    original = originals.get(path) is value
+    original = originals.at.get(path) is value
     if isinstance(value, nn.Module | Optimizer) or _is_code(value):
         return "elsewhere", original, type(value).__name__
     if hasattr(value, "state_dict"):
         return "stateful", original, value.state_dict()
     if isinstance(value, GENERATORS):
         return "generator", original, generator_state(value)
-    if not is_buffer(value, bool(path)) and (branches := _branches(value)):
+    if is_buffer(value, bool(path)) or (original and path in originals.buffers):
+        if path in originals.inside:
+            return "buffer", original, (value, buffers.links(value, originals.inside[path]))
+    elif branches := _branches(value):
         kind = "dict" if isinstance(value, dict) else type(value).__name__
         content = copy(value) if type(value) in (OrderedDict, defaultdict) else {}
         content.update({key: take(item, originals, _below(path, key)) for key, item in branches.items()})
@@ -147,7 +161,9 @@ def put(saved: tuple[str, bool, Any], live: Any, name: str = "") -> Any:
         elif kind == "generator":
             set_generator_state(live, content)
         return live
-    if kind != "value":
+    if kind == "buffer":
+        content = buffers.relinked(content[0], content[1], live, refill)
+    elif kind != "value":
         makes = isinstance(live, defaultdict) and live.default_factory
         have, content = _branches(live), copy(content)
         for key, item in content.items():

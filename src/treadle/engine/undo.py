@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from treadle.data.batches import NOT_DATA
 from treadle.data.rng import GENERATORS, generator_state, set_generator_state
-from treadle.engine.attributes import MAX_DEPTH, MOST_ITEMS, SCALARS, is_users_object
+from treadle.engine.attributes import MAX_DEPTH, MOST_ITEMS, SCALARS, is_users_object, items_of
 from treadle.engine.state_io import refill
 
 MOST_BYTES = 16 << 20  # a frozen backbone must not be copied at each step
@@ -41,7 +41,7 @@ def restorer(values: list[Any]) -> Callable[[], None]:
         for generator, state in generators:
             set_generator_state(generator, state)
         for live, kept in containers:
-            if len(live) != len(kept) or not all(map(is_, _items(live), _items(kept))):
+            if len(live) != len(kept) or not all(map(is_, items_of(live), items_of(kept))):
                 refill(live, kept)
         for array, copy in arrays:
             put_back(array, copy)
@@ -53,16 +53,13 @@ def put_back(live: Any, kept: Any) -> Any:
     """What is unchanged is not written to: it may be read-only, or saved for another backward pass."""
     if isinstance(live, np.ndarray):
         return live if np.array_equal(live, kept) else refill(live, kept)
-    return live if _is_dense(live) and live.dtype == kept.dtype and torch.equal(live, kept) else refill(live, kept)
-
-
-def _items(container: Any) -> Any:
-    return [*container, *container.values()] if isinstance(container, dict) else container
+    alike = _is_dense(live) and (live.dtype, live.device) == (kept.dtype, kept.device)
+    return live if alike and torch.equal(live, kept) else refill(live, kept)
 
 
 def _inside(value: Any) -> Any:
     if isinstance(value, list | tuple | deque | dict):
-        return _items(value) if len(value) <= MOST_ENTERED else ()
+        return items_of(value) if len(value) <= MOST_ENTERED else ()
     return [vars(value)] if not isinstance(value, (Tensor, Optimizer, *NOT_DATA)) and is_users_object(value) else ()
 
 

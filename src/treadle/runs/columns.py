@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from enum import Enum
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 LARGEST_STACKED = 1 << 16  # bytes of a tensor
+MOST_FIELDS = 16
 NUMBERS = {bool: np.bool_, int: np.int64, float: np.float64}
 Columns = tuple[str, list[Any]]
 """How to join them, and the columns: lists, which may be split again, or fresh arrays and tensors."""
@@ -29,7 +30,7 @@ def split(items: list[Any]) -> Columns | None:
             return None
     if kind in (str, bytes):
         whole = "".join(items) if kind is str else np.frombuffer(bytearray().join(items), np.uint8)
-        return "text", [whole, [*map(len, items)]]
+        return "slices", [whole, [*map(len, items)]]
     if kind is np.ndarray or isinstance(first, np.generic):
         groups = _groups(items, attrgetter("dtype")) or _groups(items, attrgetter("shape"))
         if groups or first.dtype.hasobject or first.dtype.names:
@@ -39,6 +40,9 @@ def split(items: list[Any]) -> Columns | None:
         if (groups := _groups(items, _form)) or not _form(first):
             return groups
         return "tensors", [torch.stack(items), torch.empty_like(first).stride()]
+    # Episodes go end to end. Lists that hold themselves would grow without end, and soon show as repeats.
+    if kind is list and max(map(len, items)) > MOST_FIELDS and len({*map(id, items)}) == len(items):
+        return "slices", [[*chain.from_iterable(items)], [*map(len, items)]]
     if kind in (tuple, list):
         return _groups(items, len) or _by_field(kind.__name__, items, range(len(first)))
     if kind is dict and {*map(type, first)} <= {str}:
@@ -83,8 +87,8 @@ def join(how: str, columns: list[Any]) -> list[Any]:
         return [first] * rest[0]
     if how == "numbers":
         return first.tolist()
-    if how == "text":
-        whole = first if type(first) is str else first.tobytes()
+    if how == "slices":
+        whole = first.tobytes() if isinstance(first, np.ndarray) else first
         return [whole[start:end] for start, end in pairwise(accumulate(rest[0], initial=0))]
     if how == "scalars":
         return [*first]

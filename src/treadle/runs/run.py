@@ -29,6 +29,7 @@ class Run:
         """Where the run is kept, without credentials, if `path` is a copy of it."""
         self._documents: dict[str, dict[str, Any]] = {}  # the writer's own copies, which are newer than the files
         self._rows: list[Row] = []
+        self._was_dry = False
 
     @property
     def info(self) -> dict[str, Any]:
@@ -111,6 +112,9 @@ class Run:
         """Put saved weights into a module, and return it."""
         from treadle.runs.weights import load_weights, named_weights
 
+        if self._was_dry:  # so that the rest of the program is tried too
+            warnings.warn("a dry run keeps no weights, so the module is left as it is", stacklevel=2)
+            return module
         weights = self._read(which, lambda place: checkpoints.state_dict(place, name, raw, named_weights(module)))
         load_weights(module, weights, str(self.path))
         return module
