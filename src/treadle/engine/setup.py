@@ -124,7 +124,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         state,
         progress,
         record,
-        wants_norm=any(monitor.needs_gradient_norm for monitor in hooks.monitors),
+        monitors=hooks.monitors,
         may_end_early=options.patience is not None or stalls,
         halvings=plan["micro_batches"],
         fallbacks=plan["fallbacks"],

@@ -23,6 +23,7 @@ from treadle.engine.update.micro_batches import MicroBatches
 from treadle.engine.update.plan import TOO_SHORT, Fallback, Plan, cannot_resume, shape_of
 from treadle.engine.update.update import Update
 from treadle.errors import UsageError
+from treadle.metrics.monitor import Monitor
 from treadle.trees import tensors_in
 
 
@@ -35,7 +36,7 @@ class Updates:
         progress: Progress,
         record: Record,
         *,
-        wants_norm: bool,
+        monitors: list[Monitor],
         may_end_early: bool,
         halvings: list[list[int]],
         fallbacks: list[dict[str, Any]],
@@ -48,7 +49,9 @@ class Updates:
         self._new_fallbacks: list[dict[str, Any]] = []
         self._shares_fallbacks, self._on_change = False, on_change
         self._context, self._options, self._state, self._progress = context, options, state, progress
-        self._record, self._wants_norm, self._may_end_early, self._paused = record, wants_norm, may_end_early, paused
+        self._record, self._monitors, self._may_end_early, self._paused = record, monitors, may_end_early, paused
+        for monitor in monitors:
+            monitor.functions.optimizers = state.optimizers
         self._checks = Checks(context.device, context.plain)
         self.micro_batches = MicroBatches(options.micro_batch_size, context, state, halvings, self.write_plans)
         self.channels_last = False
@@ -74,7 +77,7 @@ class Updates:
             raise UsageError(f"this {kind} is not an optimizer of the state, so it would not be saved")
         self._state.check_optimizer(name, optimizer)
         update = self._each[optimizer] = Update(
-            name, optimizer, self._clips[name], self._context, self._checks, self.micro_batches, self._wants_norm
+            name, optimizer, self._clips[name], self._context, self._checks, self.micro_batches, self._monitors
         )
         update.fused.on_change = self._on_change
         self._exits.callback(update.close)

@@ -10,9 +10,10 @@ from torch.linalg import vector_norm
 
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Aggregate, Last
+from treadle.metrics.functions import Functions
 from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.triggers import Alarm
-from treadle.metrics.values import frozen, join_values
+from treadle.metrics.values import join_values
 from treadle.metrics.window import Gather, Window, plain
 from treadle.trees import gathered, on_tensors
 
@@ -26,6 +27,7 @@ class Watch:
 
     `of` is the name of one of the step's values (by default, `name`), or a function of the step, which is called
     before the update and whose latest result is written. `scheme` turns the value into an aggregate, as `Max` does.
+    A parameter's `.grad`, read by the function, is that of the same step, before clipping.
     """
 
     name: str
@@ -96,17 +98,28 @@ class Quantity:
 
 
 class Monitor:
-    """A hook that writes its values as `prefix/name_suffix` whenever `when` fires (by default, when the run logs)."""
+    """A hook that writes its values as `prefix/name_suffix` whenever `when` fires (by default, when the run logs).
+
+    It looks only at the steps whose number is a multiple of `sample_every`.
+    """
 
     def __init__(
-        self, values: Iterable[str | Watch | Quantity], when: Any = ..., *, prefix: str = "", suffix: str = ""
+        self,
+        values: Iterable[str | Watch | Quantity],
+        when: Any = ...,
+        *,
+        prefix: str = "",
+        suffix: str = "",
+        sample_every: int = 1,
     ) -> None:
+        if isinstance(sample_every, bool) or not isinstance(sample_every, int | np.integer) or sample_every < 1:
+            raise UsageError(f"sample_every must be a whole number of steps from 1, not {sample_every!r}")
         listed = _listed(values)
         self.quantities = [item for item in listed if isinstance(item, Quantity)]
         self.watches = [_as_watch(item) for item in listed if not isinstance(item, Quantity)]
         if prefix in ("valid", "validator", "time"):
             raise UsageError(f"the prefix {prefix!r} belongs to the run's own records: choose another")
-        self.prefix, self.suffix, self.when = prefix, suffix, when
+        self.prefix, self.suffix, self.when, self.sample_every = prefix, suffix, when, sample_every
         names = [item.name for item in self.watches] + [item.name for item in self.quantities]
         for name in names:
             if not name or not isinstance(name, str) or names.count(name) > 1:
@@ -125,7 +138,7 @@ class Monitor:
         """Start afresh, as a run does."""
         self.due = Alarm(default if self.when is ... else self.when)
         self._gather = gather
-        self._before: dict[Any, Any] = {}
+        self.functions = Functions(self._functions, [each for each in self._functions if isinstance(each, _Norm)])
         self._unseen = {watch.name for watch in self.watches}
         self._offered: list[str] = []
         self._window = Window()
@@ -140,10 +153,13 @@ class Monitor:
             quantity.initialize()
 
     def before_step(self, step: Any) -> None:
-        with torch.no_grad():
-            self._before = {function: frozen(function(step)) for function in self._functions}
+        if step.number % self.sample_every == 0:
+            self.functions.before_step(step)
 
     def after_step(self, step: Any) -> None:
+        if step.number % self.sample_every:
+            return
+        self.functions.after_step(step)
         self._steps += 1
         if self._steps == 1:
             self._check_names(step)
@@ -207,11 +223,12 @@ class Monitor:
         self._receive()
         quantities = {quantity.name: quantity.state_dict() for quantity in self.quantities}
         seen = [watch.name for watch in self.watches if watch.name not in self._unseen]
-        progress = {"steps": self._steps, "seen": seen, "fed": sorted(self._fed)}
+        progress = {"steps": self._steps, "seen": seen, "fed": sorted(self._fed), "late": list(self.functions.late)}
         return progress | {"window": self._window.state_dict(self._gather), "quantities": quantities}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps, self._fed = state["steps"], set(state["fed"])
+        self.functions.late = list(state.get("late", ()))
         self._window.absorb(state["window"])
         self._unseen -= set(state["seen"])
         for quantity in self.quantities:
@@ -229,7 +246,7 @@ class Monitor:
 
     def _value(self, watch: Watch, step: Any) -> Any:
         """None is no observation, as a gradient's norm is after an fp16 overflow."""
-        return self._before[watch.of] if callable(watch.of) else step.values.get(watch.of, _ABSENT)
+        return self.functions.values[watch.of] if callable(watch.of) else step.values.get(watch.of, _ABSENT)
 
     def _own_share(self, watch: Watch, step: Any) -> tuple[Any, Any]:
         if (value := self._value(watch, step)) is _ABSENT:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from treadle._torch import eager
+from treadle.data.rng import fork_rng
 from treadle.engine.backend.device import TESTED
 from treadle.engine.context import Context, StepRecord
 from treadle.engine.update.backward import Backward, Loss, Pass, Piece, mean_of
@@ -22,7 +23,7 @@ from treadle.engine.update.plan import Plan
 from treadle.errors import UsageError
 from treadle.metrics.aggregates import Mean
 from treadle.metrics.collect import Collect
-from treadle.metrics.monitor import GRADIENT_NORM
+from treadle.metrics.monitor import GRADIENT_NORM, Monitor
 
 
 class Compiled(Protocol):
@@ -60,9 +61,10 @@ class Update:
         context: Context,
         checks: Checks,
         micro_batches: MicroBatches,
-        wants_norm: bool,
+        monitors: list[Monitor],
     ) -> None:
-        self.name, self.optimizer, self.clip, self._wants_norm = name, optimizer, clip, wants_norm
+        self.name, self.optimizer, self.clip, self._monitors = name, optimizer, clip, monitors
+        self._wants_norm = any(monitor.needs_gradient_norm for monitor in monitors)
         self._context, self._checks, self._micro_batches = context, checks, micro_batches
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is inspect.Parameter.empty
@@ -106,7 +108,8 @@ class Update:
 
     def _is_one_graph(self, compiled: Compiled) -> bool:
         alone = self._context.ranks.size == 1 and not (self.scaler or self._micro_batches.size)
-        return bool(alone and compiled.takes_step and self.fused.groups)
+        watched = self._monitors and any(monitor.functions.waiting for monitor in self._monitors)
+        return bool(alone and not watched and compiled.takes_step and self.fused.groups)
 
     def repeatable(self, steps: range) -> range:
         """Those of the next steps that one call of the graph may take."""
@@ -139,7 +142,8 @@ class Update:
         """With a scaler, the engine's or the user's, a norm that is not finite is an overflow and no error."""
         needs_norm = self.clip or scaler or self._wants_norm or not self._checks.has_kernel
         if not needs_norm and self.fused.all_float32 and not any(map(is_sparse, gradients)):
-            return self._checks.finite(step.number, loss, gradients, None)
+            self._checks.finite(step.number, loss, gradients, None)
+            return self._offer_gradients(step, False)
         norm = total_norm(gradients, self._context.device)
         self._checks.finite(step.number, loss, [], None if scaler else norm)
         if scaler:
@@ -149,6 +153,7 @@ class Update:
             if self._checks.immediate:
                 scaler.sync(step.number)
         self._offer_norm(step, norm, self.overflow if scaler else None)
+        self._offer_gradients(step, self.overflow if scaler else False)
         if self.clip:
             scale_(gradients, clip_factor(norm, self.clip))
 
@@ -184,6 +189,12 @@ class Update:
         finally:
             vars(self.optimizer).pop("found_inf", None)
             self.is_stepping = False
+
+    def _offer_gradients(self, step: StepRecord, overflow: Any) -> None:
+        for monitor in self._monitors:
+            if monitor.functions.waiting and not overflow:
+                with fork_rng(), self._context.timer.span("hooks"):
+                    monitor.functions.with_gradients(step, self.fused.every)
 
     def _offer_norm(self, step: StepRecord, norm: Any, overflow: Tensor | None = None) -> None:
         if self._wants_norm:
