@@ -56,6 +56,26 @@ def test_real_sound_files(shared, monkeypatch, name, rate, first, total):
     assert 10 * np.log10(signal.var() / (audio.decode(codes) - signal).var()) == pytest.approx(38, abs=1.5)
 
 
+@pytest.mark.parametrize(
+    ("name", "kind", "subtype"),
+    [(f"a.{kind.lower()}", kind, None) for kind in sorted(soundfile.available_formats().keys() - {"RAW"})]
+    + [("a.opus", "OGG", "OPUS"), ("a.gsm", "RAW", "GSM610"), ("a.snd", "AU", "ULAW"), ("no suffix", "FLAC", None)],
+)
+def test_every_format_that_soundfile_reads_is_sound(name, kind, subtype):
+    soundfile.write(name, tone(500, 8000, 8000) / 2, 8000, subtype, format=kind)
+    found = corpus.load(name, soundfile.info(name).samplerate, whole=True)
+    (codes,) = found.examples("train")
+    assert found.is_audio
+    assert np.abs(np.fft.rfft(audio.decode(codes[:4000]))).argmax() == 250
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.voc", "a.au", "a.raw", "a.gsm"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_text_is_not_sound_whatever_its_name(name, encoding):
+    Path(name).write_text("naïve café\n" * 999, encoding)
+    assert not corpus.load(name, 8000).is_audio
+
+
 def test_downsampling_removes_what_would_alias(monkeypatch):
     monkeypatch.setattr(audio, "BLOCK", 4000)
     soundfile.write("two.wav", (tone(500, 48000, 48000) + tone(7000, 48000, 48000)) / 2, 48000)

@@ -1,5 +1,7 @@
 """Sound files to and from 8-bit mu-law codes."""
 
+import codecs
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,11 +9,39 @@ import numpy as np
 
 from treadle.errors import UsageError, needs_extra
 
-SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".mp3", ".aif", ".aiff")
+SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc", ".caf", ".w64", ".sph")
+"""These name nothing but sound, so a damaged file or a missing extra is reported as such."""
+HEAD = 4096
 MU = 255
 BLOCK = 2**18
 QUIETEST = 1e-12
 """A lower peak is what rounding leaves of a constant signal."""
+
+
+def is_sound(path: Path) -> bool:
+    """By its suffix, or else by whether soundfile can open it."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    with path.open("rb") as file:
+        head = file.read(HEAD)
+    # libsndfile takes UTF-16's mark for the start of an MP3 frame, and any text named .au for bare samples.
+    if head.startswith(codecs.BOM_UTF16_LE) or _is_text(head):
+        return False
+    try:
+        import soundfile
+
+        return bool(soundfile.info(_name(path)).frames)
+    except (ImportError, OSError, RuntimeError, TypeError):  # the last is for .raw, which has no rate
+        return False
+
+
+def _is_text(head: bytes) -> bool:
+    return b"\0" not in head and "\ufffd" not in head.decode(errors="replace")[:-1]  # the last may be cut in two
+
+
+def _name(path: Path) -> str | bytes:
+    """libsndfile needs a name, and no open file, for formats that have no header."""
+    return str(path) if os.name == "nt" else os.fsencode(path)
 
 
 def encode(signal: np.ndarray) -> np.ndarray:
@@ -55,7 +85,8 @@ def _blocks(path: Path, rate: int) -> Iterator[np.ndarray]:
         import soxr
 
     try:
-        with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+        path.open("rb").close()  # libsndfile would only say "System error"
+        with soundfile.SoundFile(_name(path)) as sound:
             resampler = soxr.ResampleStream(sound.samplerate, rate, 1, dtype="float64")
             last = False
             while not last:

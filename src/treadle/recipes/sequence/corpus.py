@@ -57,7 +57,8 @@ class Corpus:
                     if 0 in more:
                         raise UsageError(
                             f"{origin} holds zero bytes, so it is UTF-16, compressed or not text. "
-                            "Save it as UTF-8 text, or give --alphabet bytes to model it as it is"
+                            "Save it as UTF-8 text, or give --alphabet bytes to model it as it is. "
+                            "Sound needs the audio extra, and a format that soundfile reads"
                         )
                     alphabet = Alphabet(alphabet.symbols + more)
         return alphabet
@@ -163,7 +164,7 @@ def _wanted(name: str) -> bool:
 
 
 def _is_audio(paths: list[Path]) -> bool:
-    kinds = {path.suffix.lower() in audio.SUFFIXES: path for path in paths}
+    kinds = {audio.is_sound(path): path for path in paths}
     if len(kinds) > 1:
         raise UsageError(f"the data mixes sound ({kinds[True]}) with other files ({kinds[False]}); keep one kind")
     return True in kinds
