@@ -31,6 +31,15 @@ def residual(maps, phi, state, x):
     return (h + torch.sigmoid(i) * maps[1](phi(g)),)
 
 
+def mingru(maps, phi, state, x):
+    g, z = maps[0](torch.cat(x, 1)).chunk(2, 1)
+    z = torch.sigmoid(z)
+    return ((1 - z) * state[0] + z * phi(g),)
+
+
+CELLS = {"rnn": rnn, "lstm": lstm, "gru": gru, "residual": residual, "mingru": mingru}
+
+
 class Plain:
     """Computes with the weights of a recipe's `Model`, and with none of its code.
 
@@ -42,7 +51,7 @@ class Plain:
     ):
         self.batched = batched
         self.model, self.vskip, self.carry, self.wayback = model, vskip, carry, bool(periods)
-        self.cell, self.phi = {"rnn": rnn, "lstm": lstm, "gru": gru, "residual": residual}[cell], PHI[activation]
+        self.cell, self.phi = CELLS[cell], PHI[activation]
         self.depth = len(model.core.maps)
         self.every = torch.tensor(periods or [1] * self.depth).cumprod(0).tolist()
         reach = [b * p for b, p in zip(boundaries, self.every, strict=True)] if periods else [0] * self.depth

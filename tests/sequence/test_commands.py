@@ -120,6 +120,7 @@ def test_training_mistakes_leave_nothing(capsys, content, flags, message):
         {"precision": "bf16"},
         {"cell": "gru", "widths": [8, 8], "vskip": True, "chunk_size": 2, "io_sizes": [], "schedule": "plateau"},
         {"periods": [1, 2], "boundaries": [1, 64], "carry": False},
+        {"cell": "mingru", "widths": [8, 8]},
     ],
 )
 def test_an_interrupted_run_ends_the_same(text, shape):

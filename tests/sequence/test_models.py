@@ -12,6 +12,7 @@ from treadle.recipes.sequence.core import Core, linear
 from treadle.recipes.sequence.layout import Layout
 from treadle.recipes.sequence.model import Model
 from treadle.recipes.sequence.sampling import draw, generate
+from treadle.recipes.sequence.scan import Scan
 
 
 def halves(core):
@@ -114,6 +115,25 @@ def test_a_fused_stack_of_lstms_matches_too():
     model, plain = pair(widths=[3, 5], io_sizes=[6])
     assert model.core.fusable
     assert_agree(model, plain)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7, 12])
+def test_a_scanned_stack_of_mingrus_matches_too(steps):
+    model, plain = pair("mingru", widths=[3, 5], boundaries=[steps], io_sizes=[6])
+    assert model.core.scannable
+    assert_agree(model, plain)
+
+
+def test_a_scan_stays_accurate_over_a_long_segment_with_saturated_gates():
+    torch.manual_seed(0)
+    z = (torch.randn(3001, 4) * torch.tensor([1, 200, 1, 1]) + torch.tensor([0, 0, -8, -200])).sigmoid()
+    a, b, start = (1 - z).requires_grad_(), (z * torch.randn(3001, 4)).requires_grad_(), torch.randn(4)
+    states = [start.double()]
+    for kept, added in zip(a.double(), b.double(), strict=True):
+        states.append(kept * states[-1] + added)
+    found, expected, slopes = Scan.apply(a, b, start), torch.stack(states[1:]).float(), torch.randn(3001, 4) / 50
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(h, (a, b), slopes) for h in (found, expected)))
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])

@@ -90,7 +90,7 @@ def stepped(step, symbols, size):
     return torch.stack(answers, 1)
 
 
-@pytest.mark.parametrize("cell", ["rnn", "lstm", "gru", "residual"])
+@pytest.mark.parametrize("cell", ["rnn", "lstm", "gru", "residual", "mingru"])
 @pytest.mark.parametrize("chunk", [1, 3])
 @pytest.mark.parametrize(
     "shape",

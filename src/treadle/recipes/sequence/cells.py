@@ -27,11 +27,12 @@ ACTIVATIONS = {
 
 
 class Map(NamedTuple):
-    """The shape of one of a cell's affine maps. Its first argument is as wide as the cell."""
+    """The shape of one of a cell's affine maps. Its own argument comes first, and is as wide as the cell."""
 
     offsets: tuple[float, ...]
     """One for each block of outputs: a constant added to its bias."""
     reads_inputs: bool = True
+    has_own_argument: bool = True
 
 
 class Cell:
@@ -131,4 +132,21 @@ class Residual(Cell):
         return (dh.add_(delta),), dx
 
 
-CELLS: dict[str, type[Cell]] = {"rnn": RNN, "lstm": LSTM, "gru": GRU, "residual": Residual}
+class MinGRU(Cell):
+    """(g, z) = A(x);  h' = (1 - σ(z)) h + σ(z) φ(g)"""
+
+    MAPS = (Map((0, 0), has_own_argument=False),)
+
+    def step(self, state: Tensors, inputs: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
+        g, z = self.maps[0](*inputs).chunk(2)
+        g, z = self.phi(g), z.sigmoid()
+        return (state[0].lerp(g, z),), (state[0], g, z)
+
+    def back(self, deltas: Tensors, saved: Tensors) -> tuple[Tensors, Tensor]:
+        (delta,), (h, g, z) = deltas, saved
+        taken = delta * z
+        dx = self.maps[0].back(torch.cat([self.phi_back(taken, g), sigmoid_back((g - h).mul_(delta), z)]))
+        return (delta - taken,), dx
+
+
+CELLS: dict[str, type[Cell]] = {"rnn": RNN, "lstm": LSTM, "gru": GRU, "residual": Residual, "mingru": MinGRU}

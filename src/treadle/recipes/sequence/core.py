@@ -1,15 +1,17 @@
 """The recurrent layers' weights, and the fastest way to run them."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.recipes.sequence.affine import Affine
 from treadle.recipes.sequence.cells import ACTIVATIONS, CELLS
 from treadle.recipes.sequence.layout import Layout
+from treadle.recipes.sequence.scan import Scan
 from treadle.recipes.sequence.unroll import Layer, State, Unroll, Unrolling
 
 Weights = list[list[tuple[Tensor, Tensor]]]
@@ -26,17 +28,22 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
 class Core(nn.Module):
     """`maps[i]` holds layer i's affine maps: its cell's, then the one that restarts it, if any.
 
-    A map's columns take the cell's own argument, then the input (in the bottom layer), then the layers that it reads.
+    A map's columns take the cell's own argument, if any, the input (in the bottom layer) and the layers it reads.
     """
 
     def __init__(self, layout: Layout, inputs: int, cell: str = "lstm", activation: str = "tanh") -> None:
         super().__init__()
         self.layout, self.inputs, self.cell, self.activation = layout, inputs, CELLS[cell], ACTIVATIONS[activation]
-        self.fusable = (cell, activation) == ("lstm", "tanh") and not layout.wayback and not layout.vskip
+        upwards_only = not layout.wayback and not layout.vskip
+        self.fusable = (cell, activation) == ("lstm", "tanh") and upwards_only
+        self.scannable = cell == "mingru" and upwards_only
         layers = []
         for index, width in enumerate(layout.widths):
             read = sum(layout.widths[source] for source in layout.sources(index)) + (0 if index else inputs)
-            maps = [linear(width + read * map.reads_inputs, width * len(map.offsets)) for map in self.cell.MAPS]
+            maps = [
+                linear(width * map.has_own_argument + read * map.reads_inputs, width * len(map.offsets))
+                for map in self.cell.MAPS
+            ]
             if layout.restarts(index):
                 maps.append(linear(layout.widths[index + 1], width * self.cell.STATES))
             layers.append(nn.ModuleList(maps))
@@ -60,6 +67,8 @@ class Core(nn.Module):
         with torch.autocast(device, enabled=False):
             if self.fusable:
                 return _fused_lstm(weights, inputs, state, dtype)
+            if self.scannable:
+                return _scanned_mingru(weights, inputs, state, dtype, self.activation.apply)
             with torch.no_grad():
                 layers = self.layers(weights, dtype, rows)
             cuts = self.layout.cuts if torch.is_grad_enabled() else [2**63] * len(layers)
@@ -75,7 +84,8 @@ class Core(nn.Module):
                 if any(shape.offsets):
                     bias = torch.cat([b + offset for b, offset in zip(bias.split(width), shape.offsets, strict=True)])
                 if table is not None and index == 0 and shape.reads_inputs:
-                    own, of_input, others = weight.split([width, self.inputs, weight.shape[1] - width - self.inputs], 1)
+                    first = width * shape.has_own_argument
+                    own, of_input, others = weight.tensor_split((first, first + self.inputs), dim=1)
                     weight = torch.cat([own, (of_input @ table.T).to(own.dtype), others], dim=1)
                 weights[index][place] = weight, bias
         return weights
@@ -91,6 +101,22 @@ class Core(nn.Module):
         maps = [Affine(*pair, dtype, rows, held * shape.reads_inputs) for pair, shape in pairs]
         restart = Affine(*weights[-1], dtype, rows) if layout.restarts(index) else None
         return Layer(self.cell(maps, self.activation), restart, sources, slower)
+
+
+def _scanned_mingru(
+    weights: Weights, inputs: Tensor, state: State, dtype: torch.dtype, phi: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, State]:
+    """In a plain stack, a layer's gates are known for all steps at once. Only the matrix product is in `dtype`."""
+    x, outputs = inputs.mT, []
+    for ((weight, bias),), (old,) in zip(weights, state[1], strict=True):
+        g, z = F.linear(x.to(dtype), weight.to(dtype), bias.to(dtype)).to(inputs.dtype).chunk(2, dim=2)
+        z = z.sigmoid()
+        x = Scan.apply(1 - z, z * phi(g), old.T)
+        outputs.append(x)
+    return torch.cat(outputs, dim=2).mT, (
+        0,
+        tuple((h[-1].detach().T.clone(memory_format=torch.contiguous_format),) for h in outputs),
+    )
 
 
 def _fused_lstm(weights: Weights, inputs: Tensor, state: State, dtype: torch.dtype) -> tuple[Tensor, State]:

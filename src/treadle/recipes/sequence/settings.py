@@ -51,8 +51,8 @@ class Train(Training):
     """How often to validate, beginning before the first step."""
     compile: bool | Literal["auto"] = False
     """The recurrent layers have a backward pass of their own, which is never compiled."""
-    cell: Literal["lstm", "gru", "rnn", "residual"] = "lstm"
-    """The recurrent cell."""
+    cell: Literal["lstm", "gru", "rnn", "residual", "mingru"] = "lstm"
+    """The recurrent cell. A plain stack of mingru takes all of a segment's steps at once, by a parallel scan."""
     activation: Literal["tanh", "elu", "identity"] = "tanh"
     """The cell's activation."""
     widths: list[int] = field(default_factory=lambda: [384])
