@@ -15,9 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import treadle
+from treadle.data.arrays import Arrays
+from treadle.engine import multistep
 from treadle.engine.compile.tape import Player
 
 pytestmark = pytest.mark.xdist_group("multistep")  # they share compiled kernels
@@ -214,3 +217,80 @@ def test_a_graph_that_was_left_serves_no_other_model_or_value():
 
     for factor[0], activation in [(1.0, nn.Tanh), (1.0, nn.ReLU), (2.0, nn.ReLU)]:
         assert_close(go(True, activation).state_dict(), go(False, activation).state_dict())
+
+
+def linear(data, loss_of, schedule_of=lambda model, optimizer: None, momentum=0.0, **keywords):
+    """Four weights, whose graphs compile soonest."""
+    model = nn.ParameterList([torch.ones(4)])
+    model.scale, optimizer = 1.0, SGD(model.parameters(), momentum=momentum)
+    keywords |= {"schedule": schedule_of(model, optimizer), "batch_size": 8, "seed": 0, "run": False, "quiet": True}
+    keywords |= {"steps": 30, "log": 20, "device": "cpu", "compile": True}
+    return model, optimizer, treadle.fit(model, loss_of(optimizer), data, optimizer=optimizer, **keywords)
+
+
+def scaled_mean(model, batch):
+    return (batch * model[0]).mean() * model.scale
+
+
+def annealing(model, optimizer):
+    def factor(progress):
+        model.scale = 1.0 if progress < 0.4 else 0.5
+        return 1 - random.random() * torch.rand(()).item() if progress else 1
+
+    return factor
+
+
+def cycling(model, optimizer):
+    return treadle.PerStep(torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, 8, base_momentum=0))
+
+
+@pytest.mark.parametrize("change", ["the rate", "the model", "the momentum"])
+def test_what_a_schedule_changes_inside_a_call_is_obeyed(played, change):
+    def with_rate(optimizer):
+        return lambda model, batch: scaled_mean(model, batch) * optimizer.param_groups[0]["lr"]
+
+    def halving(model, optimizer):
+        return treadle.PerStep(torch.optim.lr_scheduler.MultiStepLR(optimizer, [12], 0.5))
+
+    loss_of = with_rate if change == "the rate" else lambda optimizer: scaled_mean
+    schedule_of = {"the rate": halving, "the model": annealing, "the momentum": cycling}[change]
+    go = partial(linear, table(400)[0], loss_of, schedule_of, 0.9 * (change == "the momentum"))
+    assert_identical(go(), go(hooks=singly))
+    assert played
+
+
+def test_a_sink_draws_what_it_would_after_single_steps(played):
+    def go(**more):
+        x = table(400)[0]
+        return linear(x, lambda _: scaled_mean, sinks=lambda row: x.add_(torch.rand(4) * random.random()), **more)
+
+    assert_identical(go(), go(hooks=singly))
+    assert played
+
+
+def test_columns_that_the_loss_never_reads_are_not_gathered_without_bound(played, monkeypatch):
+    monkeypatch.setattr(multistep, "LARGEST_BLOCK", 3 * 8 * 4 * 1004)
+    rows, block = [], Arrays.block
+    monkeypatch.setattr(Arrays, "block", lambda *given: rows.append(given[-1]) or block(*given))
+    linear((table(400)[0], torch.zeros(400, 1000)), lambda _: lambda model, batch: scaled_mean(model, batch[0]))
+    assert played and max(rows) == 3
+
+
+def test_an_expanded_tensor_that_is_new_at_each_step_stays_compiled():
+    model, x = nn.ParameterList([torch.ones(4)]), table(80)[0]
+    state = {"model": model, "optimizer": SGD(model.parameters())}
+    with treadle.Loop(x, state=state, batch_size=8, epochs=1, run=False, quiet=True, compile=True) as loop:
+        for step in loop:
+            weight = torch.full((1,), float(step.number)).expand(4)
+            step.update(state["optimizer"], lambda batch, weight=weight: (model[0] * weight).sum())
+    assert loop.run.plan["updates"]["optimizer"]["why"] == ""
+    assert_close(model[0].detach(), torch.full((4,), 1 - 0.1 * 55))
+
+
+def test_a_graph_that_was_left_serves_no_other_choice_of_kernels():
+    go = partial(linear, table(400)[0], lambda _: scaled_mean)
+    go()
+    graphs = counters["stats"]["unique_graphs"]
+    with sdpa_kernel(SDPBackend.MATH):
+        go()
+    assert counters["stats"]["unique_graphs"] == graphs + 1

@@ -62,6 +62,11 @@ def only_computes() -> bool:
         return False
 
 
+def objects_read() -> list[Any]:
+    """The user's objects, dicts and lists that the call that is being traced has looked into."""
+    return list(getattr(InstructionTranslator.current_tx().output.side_effects, "keepalive", ()))
+
+
 def blank_like(tensor: Tensor, shape: list[int], varying: list[int]) -> Tensor:
     """A graph that is traced with it serves other sizes too, along the axes in `varying`."""
     blank = tensor.new_empty(shape, requires_grad=tensor.requires_grad)

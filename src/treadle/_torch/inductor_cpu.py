@@ -1,5 +1,6 @@
 """The private names that tune CPU graphs. Importing this fails on a torch that the tuning was not tested on."""
 
+import os
 import platform
 import threading
 from collections.abc import Callable
@@ -40,7 +41,9 @@ def prepare_compiler() -> None:
         with suppress(Exception), config.patch(COMPILER):  # the kernels' own build reports any error
             CppPythonBindingsCodeCache.load_pybinding_async([], source)
 
-    threading.Thread(target=build).start()
+    (thread := threading.Thread(target=build)).start()
+    if hasattr(os, "register_at_fork"):  # a child would inherit the thread's locks, and nobody to release them
+        os.register_at_fork(before=thread.join)
 
 
 def settings(small: bool, graph_pass: CustomGraphPass, least_per_thread: int) -> dict[str, Any]:

@@ -78,7 +78,7 @@ class Arrays(Described):
         tensors = [column for column in columns if isinstance(column, torch.Tensor)]
         for layout in {tensor.layout for tensor in tensors} - {torch.strided, torch.sparse_coo}:
             raise UsageError(f"torch cannot take rows of a {layout} tensor: use to_sparse_coo()")
-        self._row_bytes = sum(math.prod(column.shape[1:]) * column.itemsize for column in columns) or 1
+        self.row_bytes = sum(math.prod(column.shape[1:]) * column.itemsize for column in columns) or 1
         self._order: tuple[Any, Any] = None, None
         self._plain = type(data) is tuple and all(type(f) is torch.Tensor and f.ndim and f.is_cpu for f in data)
 
@@ -115,7 +115,7 @@ class Arrays(Described):
         order = self.rows(reading, epoch, start, self.count(reading) - start)
         plain = self._plain and reading.ranks == 1
         # Scoring edits nothing, so its small batches are gathered many at a time.
-        gathered = plain and not reading.training and min(SPLIT_AHEAD, BLOCK_BYTES // (size * self._row_bytes))
+        gathered = plain and not reading.training and min(SPLIT_AHEAD, BLOCK_BYTES // (size * self.row_bytes))
         ahead, lead = (gathered or SPLIT_AHEAD) * size, size * bool(start)  # after a skip, one batch may be all
         for first, last in pairwise([0, *range(lead or ahead, len(order), ahead), len(order)]):
             block = order[first:last]

@@ -74,6 +74,7 @@ class LearningRates:
             name: [group.get("lr") for group in groups] for name, groups in self.on_entry.items()
         }
         self._written: dict[str, tuple[float, list[Any]]] = {}  # each schedule's last factor, and what that gave
+        self._step = 0
 
     def describe(self) -> dict[str, Any]:
         several = len(self._optimizers) > 1
@@ -83,6 +84,10 @@ class LearningRates:
         return facts | {f"schedule.{name}": described(each) for name, (each, _) in self._in_state.items()}
 
     def before_step(self, step: Any, total: int | None) -> None:
+        """Once for each step, though a call of several may have begun one that is then taken singly."""
+        if step.number == self._step:
+            return
+        self._step = step.number
         self._follow_edits()
         for name, schedule in self.schedules.items():
             if (factor := schedule.factor_at(step, total)) is not None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from treadle._torch import dynamo, eager, inductor
 from treadle.data.rng import global_state, rng_restorer
@@ -56,6 +57,8 @@ class Kernel:
         self._may_replay &= all(each.device.type == device.type and type(each.numel()) is int for each in values)
         self._may_replay &= not any(map(dynamo.is_custom_operator, nodes))
         self.only_computes = dynamo.only_computes()
+        self.reads_settings = self.only_computes and any(map(_holds_settings, dynamo.objects_read()))
+        """Whether the loss reads what a schedule sets, as one that logs the learning rate does."""
         self._code = generator(device)(graph, inputs, deterministic)
         self.tape: Tape | None = None
         self._replay: Replay | None = None
@@ -73,7 +76,6 @@ class Kernel:
             for tensor, old in before.items():
                 tensor.data.copy_(old)
 
-        check = check and self._reference is not None  # else an earlier run has checked it
         try:
             if check:
                 with torch.set_grad_enabled(torch.is_grad_enabled()):  # it ends where the step would turn that back
@@ -100,7 +102,7 @@ class Kernel:
                 compare_step(call.optimizer, gradients, before)
         finally:
             undo()
-        self.ready, self._reference = True, None
+        self.ready = True
 
     def _rng_state(self) -> tuple[bytes, Any]:
         return global_state(), self._device.type == "cuda" and torch.cuda.get_rng_state(self._device).tolist()
@@ -158,6 +160,10 @@ class Kernel:
         if self._replay:
             self._replay.release()
         self.ready, self.tape, self._replay = False, None, None
+
+
+def _holds_settings(value: Any) -> bool:
+    return isinstance(value, Optimizer | LRScheduler) or (isinstance(value, dict) and {"params", "lr"} <= value.keys())
 
 
 def _of_batch(inputs: Sequence[Tensor], call: Call) -> set[int]:

@@ -66,7 +66,8 @@ class Tape:
 
     def _record(self, given: Sequence[Tensor]) -> Any:
         for index, (old, new) in enumerate(zip(self._addresses, self._addresses_of(given), strict=False)):
-            if old != new and type(given[index]) is not nn.Parameter and index not in self._changed:
+            can_copy = type(given[index]) is not nn.Parameter and index not in self._changed
+            if old != new and can_copy and all(given[index].stride()):  # torch copies into no expanded tensor
                 self._copied.add(index)  # such as a tensor that the model assigns at each step
         inputs, recorder = [each.detach() for each in given], _Recorder()
         for index in self._copied:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from treadle.engine.backend.device import HALF_TYPES, is_oom
 from treadle.engine.backend.memory import POOLS, retried_without_pools
 from treadle.engine.compile import shapes
 from treadle.engine.compile.graph import Graphs, reason_for
-from treadle.engine.compile.kernel import Call
+from treadle.engine.compile.kernel import Call, Kernel
 from treadle.engine.compile.policy import steps_in_graph
 from treadle.engine.compile.stages import Outcome, Work, stages
 from treadle.engine.compile.tape import Player
@@ -32,6 +32,17 @@ MOST_MISSES = 8
 BYTES_A_CALL = 256 << 20
 LOGGED = (*JOINABLE, NoneType)
 Numbers = list[tuple[float, ...]]
+
+
+class Ready(NamedTuple):
+    """For several steps in a call."""
+
+    player: Player
+    outcome: Outcome
+    """Shows the player's latest batch."""
+    kernel: Kernel
+    still_serves: Callable[[], bool]
+    """Check the guards again, and bring the inputs up to date."""
 
 
 class CompiledUpdate:
@@ -58,7 +69,7 @@ class CompiledUpdate:
         self._run_gradients, self._run_update = (
             context.timer.timed(f"compiled {part}", self._run) for part in ("gradients", "update")
         )
-        self._tables: dict[bool, tuple[Numbers, Tensor]] = {}
+        self._tables: dict[tuple[bool, int], tuple[Numbers, Tensor]] = {}
         self._stored = set(self._plan.graphs)  # those that an earlier process has trained with
         self._traced: list[str] = []
         self._step = self._calls = 0  # the latest step, and how many of its calls have run compiled
@@ -98,22 +109,25 @@ class CompiledUpdate:
         steps = steps[: BYTES_A_CALL // max(tape.size for tape in tapes)]
         return steps[: max(0, self._due.step - steps.start)] if self._due else steps
 
-    def player(self, loss: Loss, block: Any, size: int, extents: list[tuple[int, int]]) -> Any:
-        """For batches of `size` that lie end to end in `block`, and are cut from the memory in `extents`.
-
-        Gives the player, an outcome that shows its latest batch, and whether it draws. None if steps must run singly.
-        """
-        work, blocks = self._whole_work(), {}
+    def player(self, loss: Loss, block: Any, size: int, extents: list[tuple[int, int]]) -> Ready | None:
+        """For batches of `size` that lie end to end in `block`, and are cut from the memory in `extents`."""
+        blocks = {}
 
         def first_of(rows: Tensor) -> Tensor:
             blocks[id(first := rows[:size])] = rows
             return first
 
+        def peek() -> Any:
+            work = self._whole_work()
+            if self._update.backward.eager_only or eager.has_gradient_hooks(work.parameters):
+                return None
+            return self._graphs.peek(loss, batch, work, self.follow_settings())
+
+        def still_serves() -> bool:
+            return bool(again := peek()) and again[0] is kernel and tape.fill(again[1], blocks) is not None
+
         batch = on_tensors(first_of, block)
-        if self._update.backward.eager_only or eager.has_gradient_hooks(work.parameters):
-            return None
-        peeked = shapes.covers(self._plan, batch) and self._graphs.peek(loss, batch, work, self.follow_settings())
-        if not peeked:
+        if not (peeked := shapes.covers(self._plan, batch) and peek()):
             return None
         kernel, inputs, (found, _, norm) = peeked
         tape, values, checked = kernel.tape, found.values.values(), (found.objective, norm)
@@ -122,13 +136,9 @@ class CompiledUpdate:
         )
         if not all(isinstance(each, LOGGED) for each in values) or any(tape.changes(*each) for each in extents):
             return None
-        if (
-            not {*map(id, kept), *map(id, checked)} <= tape.memory.keys()
-            or (slots := tape.fill(inputs, blocks)) is None
-        ):
+        if not {*map(id, [*kept, *checked])} <= tape.memory.keys() or (slots := tape.fill(inputs, blocks)) is None:
             return None
-        self._plan.misses = 0
-        return Player(tape, slots, checked, kept), peeked[2], kernel.draws
+        return Ready(Player(tape, slots, checked, kept), peeked[2], kernel, still_serves)
 
     def follow_settings(self) -> Tensor:
         """Bring the learning rates that the graph reads up to date."""
@@ -189,8 +199,8 @@ class CompiledUpdate:
         # A graph's code and limits follow the sizes that it was traced with, so every process traces the same ones.
         example = _example(batch, plan) if plan.varying else batch
         call = Call(example, work.half is not None, work.parameters, self._update.optimizer if work.groups else None)
-        key = (_code_of(loss), self._device, self._deterministic, repr((plan.shape, plan.varying)))
         if not self._traced:
+            key = (_code_of(loss), self._device, self._deterministic, repr((plan.shape, plan.varying)), _backends())
             self._key, self._graphs = key, Graphs.reused(key, stages, self._device, self._deterministic, self._admit)
             if not self._graphs.kernels:
                 self._say("Compiling the update. The first time, that takes from ten seconds to minutes.")
@@ -218,16 +228,16 @@ class CompiledUpdate:
         self._fell_back(Fallback(self._step, self._calls, why))
 
     def _table(self, numbers: Numbers, work: Work) -> Tensor:
-        """As Python numbers, each new learning rate would be a new graph."""
-        old, table = self._tables.get(not work.groups, ((), None))
-        if table is None or len(old) != len(numbers):
+        """As Python numbers, each new learning rate would be a new graph. A table stays, since a tape may hold it."""
+        old, table = self._tables.get(key := (not work.groups, len(numbers)), ((), None))
+        if table is None:
             wide = self._device.type == "cpu" or any(each.dtype is torch.float64 for each in work.parameters)
             dtype = torch.float64 if wide else torch.float32
             table = torch.zeros(len(numbers), len(numbers[0]), dtype=dtype, device=self._device)
         elif numbers == old:
             return table
         numbers = [(*map(float, row),) for row in numbers]  # one that is a tensor may be changed in place
-        self._tables[not work.groups] = numbers, table
+        self._tables[key] = numbers, table
         if table.is_cpu:
             table.numpy()[:] = numbers
         else:
@@ -239,6 +249,14 @@ def _code_of(loss: Any) -> Any:
     while isinstance(loss, partial):
         loss = loss.func
     return getattr(loss, "__code__", type(loss))
+
+
+def _backends() -> tuple[Any, ...]:
+    """Torch's choices of kernels, which a graph has built in and no guard checks."""
+    backends, cuda = torch.backends, torch.backends.cuda
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    einsum = backends.opt_einsum.enabled, backends.opt_einsum.strategy
+    return backends.mkldnn.enabled, backends.cudnn.enabled, cuda.math_sdp_enabled(), attention, einsum
 
 
 def _example(batch: Any, plan: Plan) -> Any:
