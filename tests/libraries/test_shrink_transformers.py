@@ -1,10 +1,18 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 import transformers as tf
+from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import treadle
+from treadle.cli import main
 from treadle.recipes import widths
 
 STAGES = {"hidden_sizes": [32, 64], "depths": [1, 2]}
@@ -43,3 +51,25 @@ def test_a_vision_model_is_halved_and_rebuilt(name):
     assert all("classifier" in layer or "attention" in layer for layer in whole)
     if name == "convnext":
         treadle.export(small, x[:2], "small.pt2")
+
+
+def test_the_command_shrinks_a_pretrained_backbone_on_two_ranks(capsys):
+    torch.manual_seed(0)
+    tf.Dinov2Model(
+        tf.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8)
+    ).save_pretrained("body")
+    Path("body/preprocessor_config.json").write_text(json.dumps({"size": 24, "image_mean": 0.5, "image_std": 0.2}))
+    for name, colour in (("blue", (30, 30, 200)), ("red", (200, 30, 30))):
+        Path("photos", name).mkdir(parents=True)
+        for index in range(20):
+            pixels = np.random.default_rng(index).integers(-20, 20, (24, 24, 3)) + colour
+            Image.fromarray(pixels.astype(np.uint8)).save(f"photos/{name}/{index}.png")
+    assert main(["classify", "--data", "photos", "--pretrained", "body", "--run", "big"]) == 0
+    flags = ["--run", "small", "--budget", "0.8", "--steps", "3", "--distill", "1", "--ranks", "2"]
+    subprocess.run([sys.executable, "-m", "treadle", "widths", "shrink", "big", *flags], check=True, timeout=300)
+    before, after = treadle.open("small").notes["shrink"]["macs"]
+    assert after <= 0.8 * before and treadle.open("small").metrics["test/accuracy"] == 1
+    capsys.readouterr()
+    assert main(["predict", "small", "photos/red/0.png"]) == 0
+    assert "\tred\t" in capsys.readouterr().out
+    assert main(["validate", "small"]) == 0

@@ -187,7 +187,9 @@ def _execute(name: str, function: Callable[[Any], Any], settings: Any) -> Any:
     if isinstance(settings, Training):
         _refuse_other_command(name, settings.continued())
         if settings.ranks > 1 and "LOCAL_RANK" not in os.environ:
-            return launch(settings.ranks, [*name.split(), *as_flags(settings.values())])
+            values = settings.values()
+            words = [values.pop(each.name) for each in options(settings.__class__).values() if each.positional]
+            return launch(settings.ranks, [*name.split(), *words, *as_flags(values)])
     return function(settings)
 
 

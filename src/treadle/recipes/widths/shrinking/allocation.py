@@ -39,7 +39,7 @@ class Allocation:
         while (macs := graph.other_macs + sizes.prod(0) @ uses) > target:
             after = sizes - counts * np.array([len(units) for units, _ in offers])[:, None, None]
             gains = np.minimum((sizes.prod(0) - after.prod(1)) @ uses, macs - self._budget)
-            best = min(np.flatnonzero(gains), key=lambda number: offers[number][1] / gains[number])
+            best = min(np.flatnonzero(gains).tolist(), key=lambda number: offers[number][1] / gains[number])
             chosen += offers[best][0]
             sizes, widths[best] = after[best], widths[best] - len(offers[best][0])
             offers[best] = self._offer(best, widths[best], queues[best])

@@ -29,7 +29,10 @@ def train(settings: Shrink) -> "treadle.Run":
         batch_size=settings.batch_size or trained.batch_size,
         rate=rate if settings.rate is None else settings.rate,
     )
-    images = _images(replace(trained, data=settings.data), classes, shape)
+    images = _images(replace(trained, data=settings.data or trained.data), classes, shape)
+    for name, weight in model.named_parameters():
+        if "pos_embed" in name or "position_emb" in name:  # the gradient of their resizing does not repeat on a GPU
+            weight.requires_grad_(False)
     # The loss augments, so that the original and the small model see the same images.
     flip, crop, cutout = model.flip, model.crop, model.cutout
     model.flip, model.crop, model.cutout = False, 0, 0
@@ -54,7 +57,8 @@ def train(settings: Shrink) -> "treadle.Run":
     )
     with tuned as (small, loop):
         if "test/accuracy" not in loop.run.metrics:
-            scoring = settings.scoring_keywords() | {"device": loop.device, "precision": loop.precision}
+            scoring = settings.scoring_keywords()
+            scoring |= {"device": loop.device, "precision": loop.precision}
             _conclude(
                 loop, images, partial(treadle.predict, small, logits, batch_size=batch_size_for(shape), **scoring)
             )

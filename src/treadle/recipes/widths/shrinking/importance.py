@@ -54,7 +54,7 @@ class Importance:
         while not gone.all():
             growth = sum((reader.costs() for reader in readers), np.full(len(group), 1e-30)) / start
             costs = np.where(gone, np.inf, self._totals[group] * growth)
-            gone[place := costs.argmin()] = True
+            gone[place := int(costs.argmin())] = True
             yield group[place], costs[place]
             for reader in readers:
                 reader.remove(place)

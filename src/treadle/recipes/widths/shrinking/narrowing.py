@@ -29,7 +29,8 @@ def narrow(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """A narrower copy of the model, and what was done, as JSON values."""
     small = resizing.copy_of(model)
-    reading = {name: keywords[name] for name in READING if name in keywords} | {"seed": keywords.get("seed") or 0}
+    reading = {name: keywords[name] for name in READING if name in keywords}
+    reading["seed"] = keywords.get("seed") or 0
     if not reading.get("device"):
         reading["device"] = next((weight.device for weight in small.parameters() if not weight.is_cpu), None)
     with (

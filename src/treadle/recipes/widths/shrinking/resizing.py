@@ -15,7 +15,8 @@ COUNTS = ("num_features", "num_channels", "num_parameters")
 
 
 def remove(model: nn.Module, graph: Graph, units: np.ndarray) -> None:
-    tensors, narrower = model.state_dict(), {}
+    tensors = model.state_dict()
+    narrower: dict[str, Tensor] = {}
     for (name, axis), each in graph.axes.items():
         if (gone := np.isin(each, units)).any():
             tensor = narrower.get(name, tensors[name])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from treadle import UsageError, vision
 from treadle.recipes.training import Training
@@ -28,6 +28,7 @@ class Method:
     """The peak learning rate, as a share of each weight's size."""
 
     def check(self, spelling: str = "{}") -> None:
+        rules: list[Any]
         rules = [(("budget",), Real, lambda value: 0 < value <= 1, "a share of the MACs, above 0 and at most 1")]
         rules += [(("multiple", "rounds", "samples"), Integral, lambda value: value >= 1, "a whole number from 1")]
         rules += [(("distill", "rate"), Real, lambda value: 0 <= value < float("inf"), "a number from 0")]
