@@ -61,9 +61,10 @@ def test_a_sweeps_seeds_share_a_row_and_lists_stay_lists():
     assert treadle.table("moved", by="out").to_pandas()["train/loss deviation"].isna().all()
 
 
-def test_values_that_repeat_triggers_and_the_seed_do_too():
+def test_values_that_repeat_triggers_the_seed_or_a_place_in_the_run_do_too():
     def go(seed, every, steps, **more):
         config = {"log_interval": every, "eval_steps": every, "random_seed": seed} | more
+        config["callbacks"] = {"dirpath": f"sweep/{seed}/checkpoints", "log_file": f"./sweep/{seed}/outputs/log.txt"}
         keywords = {"log": every, "validate": treadle.At(0) | every, "valid": rows(8), "config": config}
         train(f"sweep/{seed}", seed=seed, steps=steps, **keywords)
 

@@ -29,6 +29,7 @@ SAME_NAME = ("allow", "quiet", "profile", "keep", "device", "compile", "plain")
 """More keywords that may change when a run continues."""
 FILLERS = set("max num n nb no number of total train training data loader dataloader run from dir folder path".split())  # noqa: SIM905
 FILLERS |= {"random", "manual", "rng", "check"}
+PLACE_TO_WRITE = re.compile("dir|folder|^(log|out|save)", re.IGNORECASE)
 
 
 def repeats(config: Mapping[str, Any], keywords: Mapping[str, Any], folder: Path | None) -> dict[str, str]:
@@ -59,12 +60,13 @@ def _spells(name: str, keyword: str) -> bool:
 
 
 def _names_folder(name: str, value: str, folder: Path) -> bool:
-    """The folder's path. Under a name such as `output_dir` or `exp_name`, also its last part or a folder above it."""
-    given, own = Path(os.path.expanduser(value)).parts, folder.parts
-    is_end = bool(given) and own[-len(given) :] == given
-    if len(given) > 1 and is_end:
-        return True
-    last = name.rpartition(".")[2]
-    if not _spells(name if last in ("name", "id", "tag") else last, "run"):  # model.name is a setting
+    """The folder's path. Under a name that says so, also its last part, the folder above it, or a place inside it."""
+    if "\0" in value:
         return False
-    return is_end or ("\0" not in value and Path(os.path.abspath(os.path.expanduser(value))) in (folder, folder.parent))
+    given, own = Path(os.path.expanduser(value)), Path(os.path.abspath(folder))
+    is_end = bool(given.parts) and folder.parts[-len(given.parts) :] == given.parts
+    place, last = Path(os.path.abspath(given)), name.rpartition(".")[2]
+    if (len(given.parts) > 1 and is_end) or (own in place.parents and PLACE_TO_WRITE.search(last)):
+        return True
+    is_named = _spells(name if last in ("name", "id", "tag") else last, "run")  # model.name is a setting
+    return is_named and (is_end or place in (own, own.parent))
