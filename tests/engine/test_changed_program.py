@@ -296,10 +296,10 @@ def test_what_the_run_itself_changed_is_no_change():
     assert go(model, 4) == 4
     settings.weight = 1.0
     assert go(Annealed(1.0), 5) == 5
-    with pytest.raises(treadle.Changed, match=r"model.temperature was 1.0 and is now 2.0\. Use"):
+    with pytest.raises(treadle.Changed, match=r"model.temperature was 1.0 and is now 2.0\. There are"):
         go(Annealed(2.0), 6)
     settings.weight = 3.0
-    with pytest.raises(treadle.Changed, match=r"settings.weight was 1.0 and is now 3.0\. Use"):
+    with pytest.raises(treadle.Changed, match=r"settings.weight was 1.0 and is now 3.0\. There are"):
         go(model, 6)
 
 
