@@ -217,3 +217,9 @@ def test_mistakes_are_named(mistake, cause):
     written_run("run")
     with pytest.raises(treadle.UsageError, match=cause):
         mistake()
+
+
+@given(st.text(st.sampled_from([*'\\ud80\ud800\udcff😀é"'])))
+def test_no_text_costs_the_report_a_row(text):
+    expected = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert columns.parse(json.dumps({"text": text}).encode()) == {"text": expected}

@@ -1,7 +1,7 @@
 """Reading a history's rows into columns, at 8 bytes a number."""
 
-import json
 import math
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,24 +9,21 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import orjson
 
 from treadle.display.curves import MOST_LINES, Column, Curve, Logged
-
-try:
-    from orjson import loads
-except ImportError:  # it has no build for some Pythons
-    from json import loads  # type: ignore[assignment]
 
 BLOCK = 500_000
 """The numbers that are gathered by row before they are sorted into their columns."""
 Names = tuple[str, ...]
+_LONE_SURROGATE = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..")
 
 
 def parse(line: bytes) -> Any:
-    try:
-        return loads(line)
-    except ValueError:  # orjson refuses NaN, and half of a surrogate pair
-        return json.loads(line)
+    """Half of a surrogate pair, as in a file name that is not UTF-8, is replaced, since orjson would refuse its row."""
+    if b"\\" in line:
+        line = _LONE_SURROGATE.sub(lambda found: found[1] or rb"\ufffd", line)
+    return orjson.loads(line)
 
 
 def read(rows: Iterable[dict[str, Any]]) -> Logged:
