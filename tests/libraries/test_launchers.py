@@ -1,8 +1,10 @@
 """srun's tasks, as processes with the variables that its manual lists, and Ray's nodes, as a stand-in."""
 
 import json
+import multiprocessing
 import os
 import socket
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -30,6 +32,8 @@ def start(work, variables):
 def srun(*works, tasks=None, **more):
     step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 1, "MASTER_PORT": free_port()}
     step |= {"SLURM_STEP_NUM_TASKS": tasks or len(works), "SLURM_NTASKS": tasks or len(works)} | more
+    forks = multiprocessing.get_context("fork").Barrier(len(works))  # as srun, which starts none until all exist
+    works = [lambda work=work: (forks.wait(), work()) for work in works]
     started = [start(work, step | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n, work in enumerate(works)]
     assert [exit_code(each) for each in started] == [0] * len(works)
 
@@ -69,6 +73,36 @@ def test_a_task_goes_on_without_those_that_never_come():
 
     srun(work, tasks=2, TREADLE_SRUN_WAIT=0.2)
     srun(lambda: None, work, TREADLE_SRUN_WAIT=0.2)
+
+
+@pytest.mark.filterwarnings("error:only")
+def test_nobody_waits_for_a_task_that_names_no_run():
+    srun(trains(False, 1), trains("both", 2), trains(None, 1), trains("both", 2), TREADLE_SRUN_WAIT=30)
+
+
+@pytest.mark.filterwarnings("error:only")
+def test_nobody_waits_for_a_task_that_has_ended():
+    def work():
+        os.environ["SLURM_TASK_PID"] = str(os.getpid())
+        trains("run", 1)()
+
+    def daemon():
+        Path("/proc/self/comm").write_text("slurmstepd")
+        srun(lambda: None, work, TREADLE_SRUN_WAIT=30)
+
+    assert exit_code(forked(daemon)) == 0
+
+
+def test_tasks_join_after_a_warm_up_and_a_dry_run():
+    def work():
+        def lag(step):
+            time.sleep(0.5 * int(os.environ["SLURM_PROCID"]))
+
+        train(False, steps=1, hooks=[lag])
+        train("both", dry_run=True)
+        trains("both", 2)()
+
+    srun(work, work)
 
 
 @pytest.mark.filterwarnings("error:only")

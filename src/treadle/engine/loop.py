@@ -7,6 +7,7 @@ from typing import Any, Self, Unpack
 from torch.optim import Optimizer
 
 from treadle.data.rng import reseed
+from treadle.engine.backend import slurm
 from treadle.engine.between import BetweenSteps
 from treadle.engine.dry_run import shortened
 from treadle.engine.keywords import Keywords
@@ -44,6 +45,7 @@ class Loop:
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             state = State(self.state)
+            slurm.join(self._options.run)  # by its own name, which a dry run replaces
             options = shortened(self._options, state, exits) if self._options.dry_run else self._options
             parts = self._parts = set_up(self._data, state, self._loss, options, exits)
             open_run(parts, options, exits)

@@ -17,7 +17,6 @@ from treadle.display.console import Console
 from treadle.engine import signals
 from treadle.engine.attributes import Attributes
 from treadle.engine.backend import device as devices
-from treadle.engine.backend import slurm
 from treadle.engine.backend.distributed import Ranks
 from treadle.engine.backend.settings import configured, warm_heap
 from treadle.engine.best import Best
@@ -195,8 +194,6 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
 
 def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, Folder, Console, Origin]:
     """Take the device and the folder. What the run left open the first time stays as it was settled then."""
-    if options.run:
-        slurm.join(options.run)
     named = None if options.device == "auto" else options.device
     device = devices.pick_device(named or devices.accelerator_of(state.parameters().values(), by_rank=True))
     ranks, where = Ranks(device), options.run

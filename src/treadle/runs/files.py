@@ -37,6 +37,11 @@ def local_path(where: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(where))  # unlike Path.expanduser, it leaves a name such as ~draft alone
 
 
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TREADLE_CACHE") or home / "treadle").expanduser().absolute()
+
+
 def sync(path: Path) -> None:
     """Make a file's contents, or a folder's list of names, durable."""
     if not POSIX_FILES and path.is_dir():

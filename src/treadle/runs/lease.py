@@ -106,14 +106,19 @@ def _machine() -> str:
     return socket.gethostname()
 
 
+def process_facts(pid: str) -> list[str]:
+    """What Linux says of a process: first its state and its parent, and as the twentieth, when it started."""
+    return Path("/proc", pid, "stat").read_text(errors="replace").rpartition(")")[2].split()
+
+
 def _started(pid: int) -> str | None:
     """What tells a process from a later one with its id. None if it has ended."""
     try:
         if POSIX_FILES:  # on Windows it would be a Ctrl-C
             os.kill(pid, 0)
         if Path("/proc/self/stat").exists():
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            return None if fields[0] == b"Z" else fields[19].decode()
+            fields = process_facts(str(pid))
+            return None if fields[0] == "Z" else fields[19]
     except (FileNotFoundError, ProcessLookupError):
         return None
     except PermissionError:
