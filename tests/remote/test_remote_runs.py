@@ -121,6 +121,53 @@ def test_a_stale_local_copy_never_wins(url, monkeypatch):
     assert train(url, steps=2)[2].checkpoints == [2]
 
 
+def test_what_was_never_uploaded_outlives_a_call_that_finds_the_url_empty(url, monkeypatch, capsys):
+    """As with the wrong endpoint."""
+    stop(url, 4)
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setenv("TREADLE_OUTAGE_SECONDS", "0.05")
+        before_put(patch, down)
+        train(url)
+    os.rename("bucket", "right")
+    train(url, steps=2)
+    assert "lacks checkpoints/step-000000020" in capsys.readouterr().err
+    shutil.rmtree("bucket")
+    os.rename("right", "bucket")
+    assert_identical(train(url, hooks=[lambda step: pytest.fail("it trained again")]), train("local"))
+    assert "step-000000020" in uploaded(url)
+
+
+def test_a_restart_that_was_never_uploaded_is_not_undone(url, monkeypatch):
+    train(url)
+    with monkeypatch.context() as patch, pytest.raises(OSError):
+        patch.setenv("TREADLE_OUTAGE_SECONDS", "0.05")
+        before_put(patch, down)
+        train(url, restart=True, seed=2, steps=5)
+    train(url, seed=2, steps=5, hooks=[lambda step: pytest.fail("it trained again")])
+    assert uploaded(url) == {"step-000000005"}
+
+
+def test_the_checkpoints_of_a_run_inside_arrive_whole_though_it_prunes_them(url, monkeypatch):
+    outer = train("work/outer")[2].path
+    inner = train(outer / "inner")[2].checkpoint()
+    expected = {path.name for path in inner.iterdir()}
+    before_put(monkeypatch, lambda source: shutil.rmtree(inner, ignore_errors=True))
+    Uploader(Store(url), manifest.writer_after(""), outer, {}, threading.Lock()).upload(lambda: None)
+    assert {Path(name).name for name in manifest.newest(Store(url)).files if "inner/check" in name} == expected
+
+
+def test_reports_name_runs_by_their_urls_and_stay(url):
+    train(f"{url}/a", steps=1), train(f"{url}/b", steps=1)
+    page = treadle.report(f"{url}/a")
+    compared = treadle.report(f"{url}/a", f"{url}/b").read_text()
+    assert page.exists() and "</svg>a</summary>" in compared and "</svg>b</summary>" in compared
+
+
+def test_a_secret_that_begins_like_a_port_is_still_one():
+    assert Store("s3://key:12/ab@bucket/run").url == "s3://bucket/run"
+    assert Store("hdfs://host:12/ab@c/run").url == "hdfs://host:12/ab@c/run"
+
+
 def test_a_second_writer_takes_over_and_the_first_can_do_no_harm(url):
     def first():
         os.environ["TREADLE_CACHE"], mirror.WATCH_SECONDS = "first", 100
@@ -266,6 +313,15 @@ def test_restart_fork_init_and_dry_run(url):
     assert_identical(continued, expected)
     assert treadle.open(continued[2].path / "earlier" / "1").checkpoints == [3]
     assert_identical(train("from-url", init=url, steps=2), train("from-folder", init="local", steps=2))
+
+
+def test_a_fork_begins_at_an_earlier_checkpoint_of_a_url(url):
+    expected, checkpoint = train(url, keep="all", **VALID), f"{url}/checkpoints/step-000000010"
+    for _ in range(2):
+        assert_identical(found := train("fork", fork=checkpoint, keep="all", **VALID), expected)
+    assert (found[2].parent["path"], found[2].parent["step"]) == (url, 10)
+    weights = train("init", init=checkpoint, steps=1, make_optimizer=lambda p: torch.optim.SGD(p, 0))[0].parameters()
+    assert_close(list(weights), list(expected[2].load(net(noisy=True), 10).parameters()))
 
 
 def test_a_restart_displaces_no_live_writer(url, monkeypatch):

@@ -182,14 +182,12 @@ def _importance(name: str) -> int:
 
 def _names(runs: list[Run]) -> list[str]:
     """Each run's path without the folders that all share."""
-    paths = [run.path.resolve() for run in runs if run.path]
-    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+    places = [run.url or (run.path and run.path.resolve()) for run in runs]
+    if repeated := [place for place, count in Counter(places).items() if place and count > 1]:
         raise UsageError(f"{repeated[0]} is named twice")
-    common = os.path.commonpath([path.parent for path in paths]) if paths else ""
-    return [
-        str(run.path.resolve().relative_to(common)) if run.path else f"unsaved run {number}"
-        for number, run in enumerate(runs, 1)
-    ]
+    paths = [Path(os.sep, place).absolute() if place else None for place in places]
+    common = os.path.commonpath([path.parent for path in paths if path] or [os.sep])
+    return [str(path.relative_to(common)) if path else f"unsaved run {n}" for n, path in enumerate(paths, 1)]
 
 
 def _sparkline(curve: Curve) -> str:

@@ -186,6 +186,7 @@ class Training(Bounded):
 def continued_run(given: Mapping[str, Any]) -> Path | None:
     own, fork = None if given.get("restart") or given.get("dry_run") else given.get("run"), given.get("fork")
     places = [own, fork, fork.resolve().parent.parent if fork and (fork / "manifest.json").is_file() else None]
+    places += [fork.parent.parent] if fork and is_url(fork) and fork.parent.name == "checkpoints" else []
     return next((place for place in places if place and is_run(place)), None)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from treadle.remote.manifest import Files, Manifest, Piece, is_same, matching, measure, newest, size_of
+from treadle.remote.manifest import REPORT, Files, Manifest, Piece, is_same, matching, measure, newest, size_of
 from treadle.remote.store import Store
 from treadle.runs.files import rename
 
@@ -60,7 +60,7 @@ def _remove_others(folder: Path, files: Files) -> None:
     for parent, inner, names in os.walk(folder):
         for path in (Path(parent, name) for name in inner + names):
             name = path.relative_to(folder).as_posix()
-            if path.is_symlink() or not (path.is_dir() or name in files):
+            if path.is_symlink() or not (path.is_dir() or name in files or name == REPORT):
                 with suppress(FileNotFoundError):
                     path.unlink()
             elif path.is_dir() and name not in folders:

@@ -1,10 +1,12 @@
 """The local folder of a run at a URL."""
 
 import os
+import re
+import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,13 @@ from treadle.remote.reading import SILENT_SECONDS
 from treadle.remote.store import RemoteError, Store
 from treadle.remote.upload import Uploader, local_files
 from treadle.runs import checkpoints, history
-from treadle.runs.files import write_bytes
+from treadle.runs.files import move_folder, write_bytes
 from treadle.runs.folder import Folder
 from treadle.runs.lock import Lock
+from treadle.runs.restart import EARLIER
 from treadle.runs.run import ACTIVE, RECORD, STATUS
+
+KEPT = "kept-"
 
 
 class RemoteFolder(Folder):
@@ -56,24 +61,42 @@ class RemoteFolder(Folder):
 
     def _fetch(self, path: Path) -> None:
         self._found_writer, self._found = manifest.last_writer(self._store), manifest.newest(self._store)
+        if (own := self._cache / f"{KEPT}{self._found_writer}").is_dir() and self._local_writer() != self._found_writer:
+            self._keep_if_further(path)
+            shutil.rmtree(path, ignore_errors=True)
+            write_bytes(self._writer_file, self._found_writer.encode())
+            move_folder(own, path)
         if not self._is_ahead(path):
+            self._keep_if_further(path)
             self._writer_file.unlink(missing_ok=True)
             self._found, self._damaged_files = download(self._store, path, self._found, lambda name: True)
             for name in sorted(self._damaged_files):
                 self._warn(f"{name} is damaged or missing in {self.run.url}.")
 
+    def _local_writer(self) -> str | None:
+        with suppress(OSError):
+            return self._writer_file.read_text()
+        return None
+
+    def _keep_if_further(self, path: Path) -> None:
+        """It may be the only copy. It is taken up again if the URL turns out to be its writer's after all."""
+        writer, (_, last) = self._local_writer(), (progress := _progress(local_files(path)))
+        if writer not in (None, self._found_writer) and "step-" in last and progress > _progress(self._found.files):
+            shutil.rmtree(kept := self._cache / f"{KEPT}{writer}", ignore_errors=True)
+            move_folder(path, kept)
+            self._warn(f"{self.run.url} lacks {last} of this machine's earlier run, which is kept as {kept}.")
+
     def _is_ahead(self, path: Path) -> bool:
         """Whether the local folder holds all that was uploaded, and perhaps more, from the run's last writer."""
         with suppress(OSError):
-            if self._writer_file.read_text() != self._found_writer or not (path / RECORD).exists():
+            if self._local_writer() != self._found_writer or not (path / RECORD).exists():
                 return False
             files = self._found.files
             ours = {name for name in map(checkpoint_of, local_files(path)) if name}
-            theirs = {name for name in map(checkpoint_of, files) if name}
             whole = all(checkpoints.is_complete(path / name) for name in ours)
             has_rows = (path / history.FILE).stat().st_size >= size_of(files.get(history.FILE, []))
             has_others = all((path / name).exists() for name in files if not checkpoint_of(name))
-            last, uploaded = max(ours, default=""), max(theirs, default="")
+            last, uploaded = _progress(local_files(path)), _progress(files)
             return whole and last >= uploaded and (last > uploaded or (has_rows and has_others))
         return False
 
@@ -161,3 +184,10 @@ class RemoteFolder(Folder):
         """On stderr, where `quiet` does not hide it."""
         with suppress(OSError, ValueError):
             print(f"treadle: {text}", file=sys.stderr, flush=True)
+
+
+def _progress(names: Iterable[str]) -> tuple[int, str]:
+    """How often a run with these files was restarted, and its last checkpoint."""
+    names = list(names)
+    restarts = sum(bool(re.fullmatch(rf"{EARLIER}/\d+/{RECORD}", name)) for name in names)
+    return restarts, max((checkpoint_of(name) or "" for name in names), default="")

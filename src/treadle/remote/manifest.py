@@ -18,6 +18,8 @@ from treadle.runs import checkpoints
 from treadle.runs.run import RECORD
 
 WRITERS, FILES, MANIFESTS = "writers", "files", "manifests"
+REPORT = "report.html"
+"""It is made from the rest, so it stays local."""
 FORMAT = 1
 CHUNK = 1 << 22
 _WRITER = r"\d{9}-[0-9a-f]{12}"

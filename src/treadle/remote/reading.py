@@ -74,13 +74,16 @@ class RemoteRun(Run):
         self._read(which, lambda place: self._fetch_checkpoint(place, whole=True))
         return super().checkpoint(which)
 
-    def fetch_checkpoints(self) -> None:
-        """Those that a fork takes: the last that holds more than weights, and the best ones."""
-        for step in reversed(self.checkpoints):
-            if not (facts := checkpoints.manifest(checkpoints.place(self.path, step))).get("partial"):
-                for each in {step, *(best["step"] for best in facts["best"].values())} & {*self.checkpoints}:
-                    self.checkpoint(each)
-                return
+    def fetch_checkpoints(self, step: int | None = None) -> Path:
+        """Those that a fork takes: that of `step`, or else the last that holds more than weights, and its best ones."""
+        if step is None:
+            places = {each: checkpoints.place(self.path, each) for each in self.checkpoints}
+            whole = [each for each, place in places.items() if not checkpoints.manifest(place).get("partial")]
+            return self.fetch_checkpoints(whole[-1]) if whole else self.path
+        place = self.checkpoint(step)
+        for each in {best["step"] for best in checkpoints.manifest(place)["best"].values()} & {*self.checkpoints}:
+            self.checkpoint(each)
+        return place
 
     def _read(self, which: str | int, read: Callable[[Path], T]) -> T:
         if isinstance(which, str) and which != "last":  # it comes back here with the step

@@ -12,12 +12,16 @@ from typing import Any
 from urllib.parse import unquote
 
 from treadle.errors import UsageError
+from treadle.runs.files import cache_folder
 from treadle.runs.redaction import MASK, redacted
 
 BUCKETS = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oci", "oss"}
 """They need no folders, and asking for one may create a bucket."""
 _CACHES = re.compile(r"^((simple|file|block)cache::|cached::)+")
-_SIGN_IN = re.compile(r"(?<=://)([^/:@]*):(?!\d+/)([^@]*(?:@[^/@]*)*)@|(?:(?<=http://)|(?<=https://))([^/:@]*)@")
+_SIGN_IN = re.compile(
+    r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^/:@]*:\d+/))"  # elsewhere, digits and a slash are a port
+    r"([^/:@]*):([^@]*(?:@[^/@]*)*)@|(?:(?<=http://)|(?<=https://))([^/:@]*)@"
+)
 
 
 class RemoteError(OSError):
@@ -42,9 +46,7 @@ class Store:
 
     def cache(self, kind: str) -> Path:
         """A local folder that belongs to this URL."""
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        top = Path(os.environ.get("TREADLE_CACHE") or home / "treadle").expanduser().absolute()
-        return top / kind / hashlib.sha256(os.fsencode(self.url)).hexdigest()[:12]
+        return cache_folder() / kind / hashlib.sha256(os.fsencode(self.url)).hexdigest()[:12]
 
     def below(self, name: str) -> str:
         """The URL of a folder in this one, with the credentials."""

@@ -14,14 +14,16 @@ from treadle.remote import manifest
 from treadle.remote.manifest import FILES, MANIFESTS, WRITERS, Files, Piece, checkpoint_of, matching, measure, size_of
 from treadle.remote.store import Outage, Store
 from treadle.runs import checkpoints, history
-from treadle.runs.folder import UNLINKED
+from treadle.runs.folder import OUTPUTS, UNLINKED
 from treadle.runs.run import RECORD, STATUS
 
 GRACE_SECONDS = 60.0
 """For which an outdated object stays, as a reader may be fetching it."""
 SETTLED_SECONDS = 2.0
 """A file that is younger may change again without a new modification time."""
-_LOCAL = re.compile(rf"\.lock|report\.html$|{checkpoints.FOLDER}/\.(?!start/)|(.*/)?\..*\.draft$")
+_LOCAL = re.compile(rf"\.lock|{manifest.REPORT}$|(.*/)?({checkpoints.FOLDER}/\.(?!start/)|\..*\.draft$|\.lock\b)")
+_SAVED = re.compile(rf"(?!{OUTPUTS})(.*/)?{checkpoints.FOLDER}/(step-\d+|\.start)/")
+"""In a checkpoint of this run, an earlier one or one inside it. Such a file never changes."""
 
 
 def local_files(folder: Path) -> Iterator[str]:
@@ -87,9 +89,13 @@ class Uploader:
             # Rows come after the first checkpoint, and a history without one is taken for a run that lost them.
             together = [name for name in [STATUS, *saved, *[history.FILE] * bool(saved)] if name in names]
             staged = [self._stage(name) for name in together]
+        inner = set(filter(_SAVED.match, names)) - {*together}
+        for name in sorted(inner):  # their run may prune them before their turn would come
+            with suppress(FileNotFoundError):
+                staged.append(self._stage(name))
         for each in staged:
             send(*each)
-        for name in sorted(names - {*together, history.FILE}):
+        for name in sorted(names - inner - {*together, history.FILE}):
             with suppress(FileNotFoundError):  # an output that has just been moved or deleted
                 send(*self._stage(name))
         return files, unchanged
@@ -105,7 +111,7 @@ class Uploader:
     def _stage(self, name: str) -> tuple[str, tuple[Any, ...] | None, list[Piece], Path | None]:
         """Its name, its stamp, the pieces that are stored already, and a private copy of the rest."""
         path, staged, now = self._folder / name, self._staging / str(next(self._numbers)), time.time()
-        status, is_saved = path.stat(), checkpoint_of(name)
+        status, is_saved = path.stat(), _SAVED.match(name)
         # Frozen weights are one file with a name in each checkpoint.
         place = (path.name, status.st_ino) if is_saved and status.st_nlink > 1 else (name, status.st_ino)
         stamp = (*place, status.st_size, status.st_mtime_ns) if now - status.st_mtime > SETTLED_SECONDS else None

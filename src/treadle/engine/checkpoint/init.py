@@ -1,5 +1,7 @@
 """What `init` holds: its weights, and a checksum, so that other weights under the same name are noticed."""
 
+import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike
@@ -13,6 +15,7 @@ from treadle._torch.eager import uncompiled_key
 from treadle.engine.checkpoint.lightning import read_state_dict
 from treadle.engine.checkpoint.text import short_hash
 from treadle.errors import UsageError
+from treadle.remote.reading import RemoteRun
 from treadle.remote.reading import open as open_run
 from treadle.remote.store import Store
 from treadle.runs import checkpoints
@@ -34,8 +37,12 @@ def url_of(given: Any) -> str | None:
 
 
 def opened(given: Any) -> Any:
-    """The run at a URL. Anything else stays as it is."""
-    return open_run(given) if is_url(given) else given
+    """The run at a URL, or a copy of the checkpoint there. Anything else stays as it is."""
+    if not is_url(given):
+        return given
+    if found := re.fullmatch(rf"(.*)/{checkpoints.FOLDER}/step-(\d+)/?(\?.*)?", os.fspath(given)):
+        return RemoteRun(found[1] + (found[3] or "")).fetch_checkpoints(int(found[2]))
+    return RemoteRun(given)
 
 
 def path_of(given: Any) -> Path:

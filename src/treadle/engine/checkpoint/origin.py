@@ -72,13 +72,14 @@ def _is_same(fork: Any, earlier: str) -> bool:
 def _forked(origin: Origin, fork: Any, own: Path) -> Origin:
     if fork is None:
         return origin
+    url = url_of(fork)
     if isinstance(fork := opened(fork), RemoteRun):
         fork.fetch_checkpoints()
     checkpoint = _checkpoint_of(given := path_of(fork).resolve())
     parent = run_of(checkpoint)
     if parent == own.resolve():
         raise UsageError(f"a fork needs a folder of its own, but {own} is the run to be forked")
-    place = url_of(fork) or str(parent or checkpoint)
+    place = (url and url.partition(f"/{checkpoints.FOLDER}/step-")[0]) or str(parent or checkpoint)
     facts = {"path": place, "step": checkpoints.manifest(checkpoint)["step"], "changes": {}}
     facts["contents"] = contents_of(given, None)
     record = read_record(parent) if parent else _record_in(checkpoint)
