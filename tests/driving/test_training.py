@@ -27,8 +27,8 @@ def teacher(town, tmp_path_factory, own_cache):
     return run
 
 
-def predictions(run):
-    with Path(run, "outputs/predictions.csv").open() as file:
+def predictions(run, name="outputs/predictions.csv"):
+    with Path(run, name).open() as file:
         return list(csv.DictReader(file))
 
 
@@ -84,6 +84,45 @@ def test_a_mimic_learns_the_embeddings_that_embed_made(town, teacher, capsys, mo
     scored = json.loads(Path("run/validation/valid/step-000000080.json").read_text())["metrics"]
     assert scored == pytest.approx({name: run.metrics[f"valid/{name}"] for name in scored}, rel=1e-4, abs=1e-6)
     assert Path("run/validation/valid/predictions.csv").read_text() == Path("run/outputs/predictions.csv").read_text()
+
+
+def test_each_checkpoint_keeps_its_predictions():
+    write_episodes("data", 2, 8)
+    train("--data data --steps 4 --validate 2 --keep all --batch-size 5 --rate 0.01 --log 2 --run run")
+    assert main(["validate", "run", "--quiet", "--batch-size", "7"]) == 0
+    history = treadle.open("run").history
+    assert [row["step"] for row in history if "valid/loss" in row] == [2, 4]
+    assert not any("predictions" in name for row in history for name in row)
+    settings = training.settings_of(treadle.open("run"))
+    frames = training.scoring(treadle.open("run"))["data"]
+    batch = frames.take(np.arange(len(frames.samples)))
+    for step in (2, 4):
+        model = treadle.open("run").load(training.Driver(settings), step).eval()
+        expected = model(batch).controls(batch["branch"]).detach()
+        for folder in ("outputs", "validation/valid"):
+            rows = predictions("run", f"{folder}/predictions/step-{step:09d}.csv")
+            found = [[float(row[name]) for name in ("steer", "throttle", "brake")] for row in rows]
+            np.testing.assert_allclose(found, expected, atol=1e-5)
+            assert [row["frame"] for row in rows] == [row["frame"] for row in predictions("run")]
+
+
+def test_preloading_can_keep_the_optimizer(capsys):
+    write_episodes("data", 1, 4)
+    train("--data data --steps 4 --save-at 3 --keep all --run first")
+    flags = "--data data --init first --init-checkpoint 3"
+    train(f"{flags} --steps 1 --run fresh")
+    train(f"{flags} --init-optimizer --steps 1 --run kept")
+    old, fresh, kept = (
+        treadle.open(name).optimizer_state(step)["state"] for name, step in [("first", 3), ("fresh", 1), ("kept", 1)]
+    )
+    assert old
+    for place, own in old.items():  # both have had the same gradient
+        assert (fresh[place]["step"], kept[place]["step"]) == (1, 4)
+        torch.testing.assert_close(kept[place]["exp_avg"], 0.9 * own["exp_avg"] + fresh[place]["exp_avg"])
+    assert main(["resume", "kept", "--steps", "2"]) == 0
+    assert treadle.open("kept").optimizer_state()["state"][0]["step"] == 5
+    weights = treadle.open("first").checkpoint() / "model.safetensors"
+    assert "needs a run" in refusal(capsys, f"driving train {TINY} --data data --init {weights} --init-optimizer")
 
 
 def test_a_folders_name_never_reads_as_a_formula():

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import treadle
@@ -89,6 +90,8 @@ def validate(settings: Validating) -> None:
         keywords = recipe.scoring(run, settings.data)
         if settings.batch_size is not None:
             keywords["batch_size"] = settings.batch_size
+        if hasattr(recipe, "after_score"):
+            keywords["after_score"] = partial(recipe.after_score, validator.output.path, keywords["loss"])
         validator.follow(**keywords | {"device": settings.device})
         if hasattr(recipe, "write_predictions") and (best := validator.output.summary()["best"]):
             recipe.write_predictions(validator.output.path, run, best["step"], keywords["data"], settings.device)

@@ -89,7 +89,10 @@ class Validator:
             self._sleep()
         return open_run(self.folder)
 
-    def follow(self, model: Any, loss: Any, data: Any, module: str | None = None, **keywords: Any) -> Scores:
+    def follow(
+        self, model: Any, loss: Any, data: Any, module: str | None = None, after_score: Any = None, **keywords: Any
+    ) -> Scores:
+        """`after_score(step)` is called before the score is saved, so no scored checkpoint can miss it."""
         from treadle.jobs.scorer import Scorer, summarize
 
         scorer = Scorer(model, loss, data, module, self.rules.raw, **keywords)
@@ -104,6 +107,8 @@ class Validator:
                     self._say(f"passed over step {step:,}: {error}")
                 self._damaged.add(step)
             else:
+                if after_score:
+                    after_score(step)
                 self._save_score(step, summarize(self.scores, self.rules))
         best = self._summary["best"]
         ending = f"; best {best['metric']} {shown(best['value'])} at step {best['step']:,}" if best else ""

@@ -126,6 +126,20 @@ class Run:
         """
         return self._read(which, lambda place: checkpoints.state_dict(place, name, raw, {}))
 
+    def optimizer_state(self, which: str | int = "last", name: str = "optimizer") -> dict[str, Any]:
+        """An optimizer's state dict, on the CPU. `name` is its name in the state."""
+        import torch
+
+        from treadle.runs.plain import decode
+
+        place = self.checkpoint(which)
+        if not (stored := checkpoints.read(place, [checkpoints.STATE]).get(checkpoints.STATE)):
+            raise UsageError(f"{place} holds only weights")
+        shared = decode(checkpoints.with_shards(place, stored["shared"], None), torch.device("cpu"))
+        if name not in (optimizers := shared["state"]["optimizers"]):
+            raise UsageError(f"the run has no optimizer {name!r}; it has {list(optimizers)}")
+        return dict(optimizers[name])
+
     def _read(self, which: str | int, read: Callable[[Path], T]) -> T:
         if self.path is None:
             raise UsageError("this run kept no checkpoints, because it had run=False or dry_run=True")

@@ -43,6 +43,11 @@ def scoring(run: "Run", data: str | None = None) -> dict[str, Any]:
     return training.scoring(run, data)
 
 
+def after_score(folder: Path, loss: Any, step: int) -> None:
+    """For `treadle validate`: keep the predictions that the loss from `scoring` has just made."""
+    loss.write(folder, step)
+
+
 def write_predictions(folder: Path, run: "Run", step: int, data: Any, device: str) -> None:
     """For `treadle validate`: predictions.csv from one checkpoint, on the data that `scoring` gave."""
     from treadle.recipes.driving import outputs

@@ -77,6 +77,8 @@ class Driving(Training):
     """Weights for the ResNet trunks: a safetensors file, a Hugging Face name, or imagenet."""
     init_checkpoint: int | None = None
     """The step of --init to start from. By default its last."""
+    init_optimizer: bool = field(default=False, compare=False)
+    """Also take Adam's moments and counts from the run that --init names. The rate and its schedule start anew."""
     hours: float | None = None
     """Whole episodes of each training folder are taken until they exceed this. By default all."""
     angles: list[int] = _listed(-30, 0, 30)
@@ -150,6 +152,7 @@ class Driving(Training):
         _require(not (self.epochs and self.steps), "give --epochs or --steps, not both")
         _require(self.split or not (self.thresholds or self.shares), "--thresholds and --shares need a --split")
         _require(self.init or self.init_checkpoint is None, "--init-checkpoint needs --init")
+        _require(self.init or not self.init_optimizer, "--init-optimizer needs --init")
 
     def _check_lists(self) -> None:
         counts = {"branch_weights": 5, "control_weights": 3, "embedding_weights": 3, "cut": 2}

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from torch import Tensor
 import treadle
 from treadle.recipes.driving.batches import SCORING_BATCH, Batch, Frames
 from treadle.recipes.driving.jitter import jittered
-from treadle.recipes.driving.losses import losses, scores
+from treadle.recipes.driving.losses import losses
 from treadle.recipes.driving.network import Driver, settings_of
-from treadle.recipes.driving.outputs import glimpse, write_predictions
+from treadle.recipes.driving.outputs import KeepPredictions, Predictions, glimpse, write_predictions
 from treadle.recipes.driving.samples import Samples, training_samples, validation_samples
 from treadle.recipes.driving.schedule import Stalling, loss_of
 from treadle.recipes.driving.settings import Driving
 from treadle.recipes.driving.teacher import Teacher
+from treadle.recipes.training import is_run
 
 GLIMPSE_EVERY = 1000
 
@@ -32,6 +33,11 @@ def train(settings: Driving) -> "treadle.Run":
     assert data
     _ = data.draw  # a split that does not fit the data is refused before a run is made
     optimizer = torch.optim.Adam(model.parameters(), settings.rate)
+    moments = cache(partial(_moments, settings))
+    if not settings.continued():
+        moments()  # so that a refusal leaves no run behind
+    if keeper := KeepPredictions(Predictions(settings, valid.samples)) if valid else None:
+        keywords |= {"valid": valid, "score": partial(keeper.predictions, model), "hooks": [keeper]}
 
     def loss(batch: Batch) -> dict[str, Tensor]:
         return losses(model(batch), batch, settings)
@@ -40,11 +46,16 @@ def train(settings: Driving) -> "treadle.Run":
         return loss(batch | {"picture": jittered(batch["picture"], settings.jitter or 0)})
 
     state: dict[str, Any] = {"model": model, "optimizer": optimizer, "lowest": torch.tensor([math.inf, 0])}
-    with treadle.Loop(data, state=state, valid=valid, score=partial(score, settings, model), **keywords) as loop:
+    with treadle.Loop(data, state=state, **keywords) as loop:
+        if keeper and loop.rank == 0:
+            keeper.folder = loop.outputs
         held = f"{len(valid.samples):,} to validate on" if valid else "none to validate on, as there is one episode"
         folders = " and ".join([str(settings.data), *settings.more_data])
         loop.say(f"Data: {len(data.samples):,} samples to train on, from {folders}, and {held}.")
         for step in loop:
+            if step.number == 1:  # only now, since `init` empties the optimizer
+                _preload(optimizer, moments())
+                moments.cache_clear()
             step.log(step.update(optimizer, jittered_loss if settings.jitter and settings.sensor == "rgb" else loss))
             state["lowest"] = _lowest(state["lowest"], step)
             if step.number == 1 or step.number % GLIMPSE_EVERY == 0:
@@ -81,6 +92,27 @@ def _keywords(settings: Driving, validated: bool) -> dict[str, Any]:
     return keywords
 
 
+def _moments(settings: Driving) -> dict[int, dict[str, Tensor]]:
+    """The optimizer's state to start from, by each parameter's place."""
+    if not (settings.init and settings.init_optimizer):
+        return {}
+    if not is_run(settings.init):
+        raise treadle.UsageError(
+            f"--init-optimizer needs a run, which {settings.init} is not: give --init RUN --init-checkpoint STEP"
+        )
+    which = "last" if settings.init_checkpoint is None else settings.init_checkpoint
+    return dict(treadle.open(settings.init).optimizer_state(which)["state"])
+
+
+def _preload(optimizer: torch.optim.Optimizer, moments: dict[int, dict[str, Tensor]]) -> None:
+    parameters = optimizer.param_groups[0]["params"]
+    for place, own in moments.items():
+        parameter = parameters[place]  # whose device and layout may differ from the saved one's
+        optimizer.state[parameter] = {
+            name: value if name == "step" else torch.empty_like(parameter).copy_(value) for name, value in own.items()
+        }
+
+
 def _frames(chosen: Sequence[Samples | None], settings: Driving, model: Driver) -> list[Frames | None]:
     teacher = Teacher(settings.teacher, settings.device) if settings.teacher and settings.taught else None
     if teacher and teacher.model.sizes != model.sizes:
@@ -99,10 +131,6 @@ def _lowest(before: Tensor, step: "treadle.Step") -> Tensor:
     return lowest
 
 
-def score(settings: Driving, model: Driver, batch: Batch) -> dict[str, Any]:
-    return scores(model(batch), batch, settings)
-
-
 def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
     settings = dataclasses.replace(settings_of(run), device=None)
     if data is not None:
@@ -113,5 +141,6 @@ def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
     (frames,) = _frames([validation_samples(settings)], settings, model)
     if frames is None:
         raise treadle.UsageError(f"{run.path} has no validation episodes of its own; give --data")
-    keywords = {"model": model, "loss": partial(score, settings), "data": frames, "batch_size": SCORING_BATCH}
+    loss = Predictions(settings, frames.samples)
+    keywords = {"model": model, "loss": loss, "data": frames, "batch_size": SCORING_BATCH}
     return keywords | settings.scoring_keywords()
