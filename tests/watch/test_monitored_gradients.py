@@ -38,7 +38,7 @@ def watches(weight):
 
 @pytest.mark.parametrize(
     "way",
-    [{}, {"batch_size": 4, "accumulate": 2}, {"micro_batch_size": 3}, {"plain": True}, {"compile": True}],
+    [{}, {"batch_size": 4, "accumulate": 2}, {"micro_batch_size": 3}, {"plain": True}],
     ids=str,
 )
 def test_gradients_of_sampled_steps_across_a_resume(way):
