@@ -59,7 +59,7 @@ class Code:
     """Generated code. `generate` makes it, given the keywords for `compile_fx`."""
 
     SEEN = ("torch", "aten", "extern_kernels", "inf", "nan", "device")  # all that these do, a TorchFunctionMode sees
-    IDLE = ("empty_strided_cpu", "reinterpret_tensor", "assert_size_stride", "assert_alignment")
+    IDLE = ("empty_strided_cpu", "reinterpret_tensor")
 
     def __init__(self, generate: Callable[..., Callable[..., Any]]) -> None:
         self._parts: list[Any] = []
@@ -79,7 +79,9 @@ class Code:
         if not isinstance(wrapper, FunctionType) or torch.is_autocast_enabled("cpu"):
             return self(*inputs), False
         names = {name: wrapper.__globals__[name] for name in wrapper.__code__.co_names if name in wrapper.__globals__}
-        others = {name: each for name, each in names.items() if name not in self.SEEN + self.IDLE}
+        # The code has passed these in its rehearsal. Each version of torch adds some.
+        checks = {name: lambda *_, **__: None for name in names if name.startswith("assert_")}
+        others = {name: each for name, each in names.items() if name not in (*self.SEEN, *self.IDLE, *checks)}
         kernels = {name: partial(on_kernel, each) for name, each in others.items() if _is_kernel(each)}
         constants = [name for name, each in others.items() if isinstance(each, torch.Tensor)]
         seen: list[Any] = []
@@ -87,7 +89,8 @@ class Code:
         def call(arguments: list[Any]) -> Any:
             seen.append({*map(id, arguments)} <= {*map(id, inputs)})
             with mode:
-                seen.append(results := FunctionType(wrapper.__code__, wrapper.__globals__ | kernels)(arguments))
+                results = FunctionType(wrapper.__code__, wrapper.__globals__ | kernels | checks)(arguments)
+            seen.append(results)
             return results
 
         self._parts[0].current_callable = call
