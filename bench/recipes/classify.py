@@ -26,8 +26,9 @@ CONTENDERS = ("digits", "fast", "resnet20")
 class Result(NamedTuple):
     name: str
     seed: int
-    epochs: int
+    epochs: int | None
     accuracy: float
+    """On the test images, or where there are none, on the validation images."""
     seconds: float
     precision: str
 
@@ -40,7 +41,8 @@ def classify(name: str, seed: int, flags: list[str]) -> Result:
         seconds = time.perf_counter() - start
         run = treadle.open(Path(folder, "run"))
         epochs = run.notes["settings"]["epochs"]
-        result = Result(name, seed, epochs, run.metrics["test/accuracy"], seconds, run.plan["precision"])
+        accuracy = run.metrics.get("test/accuracy", run.metrics["valid/accuracy"])
+        result = Result(name, seed, epochs, accuracy, seconds, run.plan["precision"])
         print(result, file=sys.stderr)
         return result
 

@@ -20,6 +20,7 @@ import treadle
 from treadle import vision
 from treadle.cli import main
 from treadle.recipes.classify import scoring
+from treadle.recipes.classify.fast import FastNet
 
 SMALL = "classify --width 8 --batch-size 64 --compile false --device cpu --quiet"
 COLOURS = {"blue": (20, 40, 200), "grün": (30, 190, 50), "red": (210, 30, 30)}
@@ -284,3 +285,25 @@ def test_flips_follow_the_evidence_and_the_run_says_so(colours):
     np.savez("d.npz", x=x[:200], y=y[:200])
     run_command(f"{SMALL} --data d.npz --steps 1 --run r")
     assert treadle.open("r").config["flip"] is False and "Flips are off" in Path("r/log.txt").read_text()
+
+
+def test_photos_train_small_at_first_and_a_stop_on_either_side_changes_nothing(monkeypatch):
+    paint("data", size=(32, 40))
+    line, sizes, forward = f"{SMALL} --data data --steps 8 --flip", [], FastNet.forward
+    monkeypatch.setattr(
+        FastNet, "forward", lambda net, x: sizes.append((net.training, *x.shape[2:])) or forward(net, x)
+    )
+    run_command(f"{line} --run whole")
+    trained = [size for training, *size in sizes if training]
+    assert trained == sorted(trained) and trained[0] < trained[-1] == [32, 40]
+    assert {tuple(size) for training, *size in sizes if not training} == {(32, 40)}
+    log = treadle.Step.log
+
+    def stopping(step, values):
+        log(step, values)
+        if step.number in (2, 7):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(treadle.Step, "log", stopping)
+    assert [main(f"{line} --run stopped".split()) > 0 for _ in range(3)] == [True, True, False]
+    assert_same_run("whole", "stopped")

@@ -33,7 +33,7 @@ def test_whitened_patches_are_uncorrelated():
     torch.testing.assert_close(features @ features.T / features.shape[1], torch.eye(len(features)), atol=0.05, rtol=0)
 
 
-@given(st.sampled_from(["fast", "resnet20"]), st.sampled_from([1, 3]), sides, sides, st.integers(1, 9))
+@given(st.sampled_from(["fast", "photo", "resnet20"]), st.sampled_from([1, 3]), sides, sides, st.integers(1, 9))
 def test_a_lone_image_of_any_shape_trains(name, channels, height, breadth, width):
     model = untrained((channels, height, breadth), 3, model=name, width=width, flip=False)
     assert model(torch.zeros(1, channels, height, breadth, dtype=torch.uint8)).shape == (1, 3)

@@ -91,7 +91,7 @@ def test_the_model_and_its_export_are_the_untouched_backbone_under_a_linear_laye
 def test_each_training_image_passes_the_backbone_once_and_never_again(root, monkeypatch):
     counts, features = [], backbone.Backbone.features
     monkeypatch.setattr(backbone.Backbone, "features", lambda net, x: counts.append(len(x)) or features(net, x))
-    assert classify(root, "--run r") == 0 and counts.count(18) == 1
+    assert classify(root, "--run r") == 0 and counts.count(18) == 1 == counts.count(9)
     assert classify(root, "--run r") == 0 == main(["resume", "r"]) and counts.count(18) == 1
 
 
@@ -156,7 +156,7 @@ def keep_only_a_pickle():
         (drop_a_weight, "", "its weights lack layernorm.weight"),
         (keep_only_a_pickle, "", "model.safetensors"),
         (Path("vit/preprocessor_config.json").unlink, "", "no preprocessor_config.json"),
-        (None, "--pretrained ./absent/backbone", "absent/backbone"),
+        (None, "--pretrained ./absent/backbone", "absent/backbone as an image backbone: it is not a folder"),
         (None, "--model fast", "not for --pretrained"),
         (None, "--fine-tune false --epochs 2", "need --fine-tune"),
     ],

@@ -88,6 +88,8 @@ def rebuild(architecture: dict[str, Any], shape: tuple[int, int, int], classes: 
 def inputs_of(name: str, side: int | None) -> Inputs:
     """From the JSON files, since Transformers' image processors need torchvision."""
     with _explained(name):
+        if not Path(name).is_dir() and (name.startswith(".") or Path(name).is_absolute() or Path(name).exists()):
+            raise ValueError("it is not a folder")
         config = _json(name, "config.json") or {}
         if timm := config.get("pretrained_cfg"):
             size, mean, std = timm["input_size"][1:], timm["mean"], timm["std"]
@@ -117,7 +119,7 @@ def _preprocessing(name: str) -> tuple[list[int], Any, Any]:
 
 def _json(name: str, file: str) -> dict[str, Any] | None:
     try:
-        return json.loads(Path(transformers.utils.cached_file(name, file)).read_bytes())
+        return json.loads(Path(str(transformers.utils.cached_file(name, file))).read_bytes())
     except OSError:
         if file == "config.json":  # this error says what is wrong with the name
             raise

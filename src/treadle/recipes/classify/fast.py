@@ -1,5 +1,7 @@
 """A small network that trains in a few epochs, on the ideas of Keller Jordan's arXiv 2404.00498."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,18 +20,19 @@ class Whitening(nn.Module):
 
     filters: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, padding: int = 1) -> None:
         super().__init__()
+        self.padding = padding
         self.register_buffer("filters", torch.zeros(2 * channels * PATCH**2, channels, PATCH, PATCH))
 
     def fit(self, images: Tensor) -> None:
-        patches = F.unfold(images.double(), PATCH, padding=1).transpose(1, 2).flatten(0, 1)
+        patches = F.unfold(images.double(), PATCH, padding=self.padding).transpose(1, 2).flatten(0, 1)
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
         filters = (directions / (variances + WHITENING_FLOOR).sqrt()).T
         self.filters.copy_(torch.cat([filters, -filters]).view(self.filters.shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.filters, padding=1).relu_().contiguous(memory_format=torch.channels_last)
+        return F.conv2d(x, self.filters, padding=self.padding).relu_().contiguous(memory_format=torch.channels_last)
 
 
 def _layer(inputs: int, outputs: int, pool: bool = False, stride: int = 1) -> nn.Sequential:
@@ -41,11 +44,15 @@ def _layer(inputs: int, outputs: int, pool: bool = False, stride: int = 1) -> nn
 
 
 class FastNet(nn.Module):
-    def __init__(self, shape: tuple[int, int, int], classes: int, width: int) -> None:
+    def __init__(self, shape: tuple[int, int, int], classes: int, width: int, photo: bool = False) -> None:
+        """`photo` suits larger images. Unpadded, 32 pixels end on maps of 3 and not 4, which saves a fifth."""
         super().__init__()
-        self.stem = Whitening(shape[0])
+        self.stem = Whitening(shape[0], padding=int(not photo))
         self.layers = nn.Sequential()
-        channels, side = len(self.stem.filters), min(shape[1:]) + 1
+        channels, side = len(self.stem.filters), min(shape[1:]) + (-1 if photo else 1)
+        while photo and side >= 2 * LEAST_STRIDED:
+            self.layers.append(_layer(channels, outputs := math.ceil(width / 2), stride=2))
+            channels, side = outputs, (side - 1) // 2
         for stage, outputs in enumerate((width, 2 * width, 4 * width)):
             if not stage and side >= LEAST_STRIDED:
                 self.layers.append(_layer(channels, outputs, stride=2))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle import vision
@@ -16,7 +17,7 @@ def new_net(settings: Classify, shape: tuple[int, int, int], classes: int) -> nn
     if settings.model == "resnet20":
         return vision.ResNet20(shape[0], classes)
     assert settings.width
-    return FastNet(shape, classes, settings.width)
+    return FastNet(shape, classes, settings.width, photo=settings.model == "photo")
 
 
 class Classifier(nn.Module):
@@ -40,10 +41,13 @@ class Classifier(nn.Module):
             sample = x[:: max(1, x[:, 0].numel() // WHITENING_PIXELS)]
             self.net.stem.fit(vision.normalise(sample, self.mean, self.std))
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, scale: float = 1.0) -> Tensor:
+        """In training, the images are augmented, and then resized by `scale`."""
         if self.training:
-            x = vision.normalise(vision.crop(images, self.crop), self.mean, self.std)
-            return self.net(vision.cutout(x, self.cutout))
+            x = vision.cutout(vision.normalise(vision.crop(images, self.crop), self.mean, self.std), self.cutout)
+            return self.net(
+                x if scale == 1 else F.interpolate(x, [round(scale * s) for s in x.shape[2:]], mode="bilinear")
+            )
         return self.through(self.net, images)
 
     def through(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:

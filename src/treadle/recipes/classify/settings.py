@@ -14,10 +14,12 @@ from treadle.recipes.training import Training, saved
 BACKBONE = "facebook/dinov2-small"
 DEFAULTS: dict[str, dict[str, Any]] = {
     "fast": {"epochs": 3, "batch_size": 256, "width": 32, "crop": 0},
+    "photo": {"epochs": 20, "batch_size": 256, "width": 48, "crop": 2},
     "resnet20": {"epochs": 3, "batch_size": 256, "width": 32, "crop": 0},
     "pretrained": {"epochs": 3, "batch_size": 32, "crop": 0},
 }
-LEAST_STEPS = {"fast": 200, "resnet20": 200, "pretrained": 50}
+LEAST_STEPS = {"fast": 200, "photo": 200, "resnet20": 200, "pretrained": 50}
+LEAST_PHOTO_SIDE = 32
 LEAST_SIDE = 5
 """Below this, ResNet-20 ends on one pixel, and a batch of one image has no variance to normalise by."""
 
@@ -39,10 +41,10 @@ class Classify(Training):
     fine_tune: bool | Literal["auto"] = field(default="auto", compare=False)
     """With --pretrained, train the backbone after the head. With auto, if --epochs or --steps is given, or if
     there are enough images and the head leaves enough errors."""
-    model: Literal["auto", "fast", "resnet20"] = "auto"
-    """The network to train from scratch."""
+    model: Literal["auto", "fast", "photo", "resnet20"] = "auto"
+    """The network to train from scratch. With auto, photo for images of 32 pixels a side or more, and else fast."""
     width: int | None = None
-    """Channels in the first stage of the fast net. By default 32."""
+    """Channels in the first stage of fast or photo. By default the model's own."""
     rate: float | None = None
     """The peak learning rate. By default the model's own."""
     smoothing: float = 0.1
@@ -84,7 +86,7 @@ class Classify(Training):
 
     def as_chosen_in(self, run: "treadle.Run") -> Self:
         """A run keeps what was chosen for it, whatever the evidence on this machine or the rules of this release."""
-        earlier = {"hold_out_test": True} | saved(run)[1]
+        earlier: dict[str, Any] = {"hold_out_test": True} | saved(run)[1]
         names = ["hold_out_test", "flip"]
         if self.pretrained and not (self.epochs or self.steps):
             names.append("fine_tune")
@@ -108,7 +110,9 @@ class Classify(Training):
             raise treadle.UsageError(f"a side of {side} pixels is too short; give --image-size {LEAST_SIDE} or more")
         if max(self.crop or 0, self.cutout) >= side:
             raise treadle.UsageError(f"--crop and --cutout must be below the images' shorter side, {side}")
-        model = self.model if self.pretrained or self.model != "auto" else "fast"
+        model = self.model
+        if model == "auto" and not self.pretrained:
+            model = "photo" if side >= LEAST_PHOTO_SIDE else "fast"
         kind = "pretrained" if self.pretrained else model
         unset = {name: value for name, value in DEFAULTS[kind].items() if getattr(self, name) is None}
         epochs = unset.pop("epochs", None)

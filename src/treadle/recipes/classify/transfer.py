@@ -3,10 +3,10 @@
 import math
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
+from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
@@ -25,12 +25,12 @@ WARM_UP = 0.1
 
 def train(settings: Classify, has_weights: bool) -> "treadle.Run":
     """With `has_weights`, the loop will load a head, so none is fitted."""
-    assert settings.pretrained
-    inputs = backbone.inputs_of(settings.pretrained, settings.image_size)
+    source = str(settings.pretrained)
+    inputs = backbone.inputs_of(source, settings.image_size)
     images = settings.open(inputs.shape)
     settings = replace(settings, flip=settings.flip is True)
     torch.manual_seed(settings.seed)
-    net = backbone.load(settings.pretrained, inputs.shape, len(images.classes))
+    net = backbone.load(source, inputs.shape, len(images.classes))
     fitted = settings.fitted_to(inputs.shape, len(images.train), len(images.test))
     model = Classifier(fitted, inputs.shape, net)
     model.mean, model.std = torch.tensor(inputs.mean), torch.tensor(inputs.std)
@@ -59,14 +59,25 @@ def train(settings: Classify, has_weights: bool) -> "treadle.Run":
         x, labels = batch
         return values(model(vision.flip(x) if settings.flip else x), labels, settings.smoothing)
 
-    # What the end of the run returns to, if fine-tuning has done harm. An average of the weights cannot be put back.
-    start: dict[str, Any] = {}
+    # The last step returns to the start, if fine-tuning has done harm. An average of the weights cannot be put back.
     may_undo = settings.fine_tune and settings.average is None
-    keywords = settings.keywords("classify") | {"schedule": treadle.Cosine(warmup=WARM_UP), "keep_modes": True}
+    validated: list[Tensor] = []
+
+    def score_and_keep(batch: tuple[Tensor, Tensor]) -> dict[str, Any]:
+        """The last validation's logits spare the report a second pass through the backbone."""
+        logits, labels = model(batch[0]), batch[1]
+        return values(logits, labels) | {"accuracy": treadle.Collect(logits, labels, then=keep)}
+
+    def keep(logits: Tensor, labels: Tensor) -> Tensor:
+        validated[:] = logits, labels
+        return (logits.argmax(1) == labels).double().mean()
+
+    keywords = settings.keywords("classify")
+    keywords |= {"schedule": treadle.Cosine(warmup=WARM_UP), "keep_modes": True}
     keywords["config"] |= {"classes": images.classes, "shape": list(inputs.shape)}
     keywords["notes"] |= {"backbone": net.architecture()}
-    state = {"model": model, "optimizer": optimizer, "start": start}
-    with treadle.Loop(images.train, state=state, valid=images.valid, score=partial(score, model), **keywords) as loop:
+    state: dict[str, Any] = {"model": model, "optimizer": optimizer, "start": {}}
+    with treadle.Loop(images.train, state=state, valid=images.valid, score=score_and_keep, **keywords) as loop:
         for remark in remarks:
             loop.say(remark)
         for step in loop:
@@ -81,8 +92,13 @@ def train(settings: Classify, has_weights: bool) -> "treadle.Run":
                 _undo_harm(loop, model, state["start"], treadle.evaluate(model, score, images.valid, **scoring))
         if "test/accuracy" not in loop.run.metrics:
             part = images.test if len(images.test) else images.valid
-            logits = treadle.predict(model, lambda model, batch: model(batch[0]), part, **scoring)
-            conclude(loop, logits, part.labels, part.read, part is images.test)
+            if part is images.valid and validated:
+                logits, labels = validated
+            else:
+                logits, labels = treadle.predict(
+                    model, lambda model, batch: (model(batch[0]), batch[1]), part, **scoring
+                )
+            conclude(loop, logits, labels, part.read, part is images.test)
     return loop.run
 
 
@@ -97,8 +113,10 @@ def _fit_head(
 ) -> float:
     """Gives the accuracy by cross-validation."""
     batches = math.ceil(len(images.train) / scoring["batch_size"] / int(os.environ.get("WORLD_SIZE", 1)))
-    with Progress(disable=quiet or os.environ.get("RANK", "0") != "0", transient=True) as progress:
-        task = progress.add_task(f"Computing the features of {len(images.train):,} images", total=batches)
+    console = Console(quiet=quiet or os.environ.get("RANK", "0") != "0", highlight=False)
+    console.print(f"Computing the features of {len(images.train):,} training images.")
+    with Progress(console=console, transient=True, disable=console.quiet or not console.is_terminal) as progress:
+        task = progress.add_task("", total=batches)
 
         def features_of(model: Classifier, batch: tuple[Tensor, Tensor]) -> Tensor:
             progress.advance(task)
