@@ -28,6 +28,7 @@ class Server(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        time.sleep(self.server.seconds.get(self.path.rpartition("/")[2], 0))
         if is_up := self.server.is_up:
             self.server.metrics += body.get("metrics", [])
             self.server.status = body.get("status", self.server.status)
@@ -45,7 +46,7 @@ class Server(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
-        server.is_up, server.metrics, server.status = True, [], None
+        server.is_up, server.metrics, server.status, server.seconds = True, [], None, {}
         server.points = lambda: [(int(m["step"]), m["value"]) for m in server.metrics if m["key"] == "train/loss"]
         threading.Thread(target=server.serve_forever, args=(0.05,)).start()
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
@@ -68,6 +69,12 @@ def test_training_goes_on_through_an_outage_and_the_rows_follow_while_it_runs(se
 
     train(steps=12, log=1, sinks=treadle.MLflow(), hooks=outage)
     assert server.points() == losses() and len(losses()) == 12 and server.status == "FINISHED"
+
+
+def test_the_users_calls_find_a_run_that_is_slow_to_start(server):
+    server.seconds["create"], found = 3, []
+    train(steps=1, sinks=treadle.MLflow(), hooks=lambda step: found.append(mlflow.active_run().info.run_id))
+    assert found == [INFO["run_id"]] and mlflow.active_run() is None
 
 
 SCRIPT = """

@@ -47,6 +47,9 @@ class MLflow(Tracker):
             self._users_runs = self._fluent._active_run_stack.get()
         return _local_store(self._uri) is not None
 
+    def address(self) -> str:
+        return str(self._uri)
+
     def connect(self, known: str | None, name: str | None) -> str:
         mlflow = self._mlflow
         if self._users is None:

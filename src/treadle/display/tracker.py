@@ -18,8 +18,8 @@ from treadle.runs.redaction import redacted
 from treadle.runs.run import Run
 
 Batch = list[tuple[int, dict[str, Value]]]
-START_SECONDS = 2
-"""How long a start waits for the remote run, so that the user's own calls to the client find it."""
+ANSWER_SECONDS = 2
+"""A server that takes longer is not waited for at a run's start."""
 LONGEST_REST, MOST_WAITING_ROWS, BATCH_VALUES = 60, 1000, 900
 
 
@@ -40,6 +40,10 @@ class Tracker(ABC):
 
         `outer` is the sink of a run that this one is nested in. The client's active run is then not for this one.
         """
+
+    @abstractmethod
+    def address(self) -> str:
+        """The server's."""
 
     @abstractmethod
     def connect(self, known: str | None, name: str | None) -> str:
@@ -106,8 +110,9 @@ class Sender(threading.Thread):
         self._silent_since: float | None = None
 
     def begin(self) -> None:
+        """Unless the server is down, wait for the remote run, so that the user's own calls to the client find it."""
         self.start()
-        self._tried.wait(None if self._is_local else START_SECONDS)
+        self._tried.wait(None if self._is_local else 2 * self.remote.PATIENCE)
 
     def add(self, row: Row) -> None:
         if len(self._rows) < MOST_WAITING_ROWS:
@@ -136,7 +141,9 @@ class Sender(threading.Thread):
             self._warn(f"failed, which does not stop the training. {later}", error)
 
     def run(self) -> None:
-        rest = 1.0
+        rest, self._silent_since = 1.0, time.monotonic()
+        if not self._is_local and self._is_down():
+            self._tried.set()
         while not self._abandoned:
             self._wake.clear()
             is_last, self._silent_since = self._closing.is_set(), time.monotonic()
@@ -147,7 +154,8 @@ class Sender(threading.Thread):
                     self._complete = True
             except Exception as error:
                 self._error, self._behind = error, True
-                is_last = is_last or (self._closing.is_set() and not self._is_local and self._silence() > START_SECONDS)
+                was_silent = not self._is_local and self._silence() > ANSWER_SECONDS
+                is_last = is_last or (self._closing.is_set() and was_silent)
             else:
                 self._error, rest = None, 1.0
             self._silent_since = None
@@ -159,6 +167,17 @@ class Sender(threading.Thread):
         if self._connected and not self._complete:
             with suppress(Exception):  # else the client may take it for the next run's
                 self.remote.end(self._status)
+
+    def _is_down(self) -> bool:
+        """The clients themselves would retry for minutes."""
+        import requests  # both need it
+
+        try:
+            with requests.get(self.remote.address(), timeout=ANSWER_SECONDS, allow_redirects=False) as answer:
+                return bool(answer.status_code >= 500)
+        except Exception as error:  # a certificate or a scheme that only the client knows shows nothing
+            is_lost = isinstance(error, requests.ConnectionError | requests.Timeout)
+            return is_lost and not isinstance(error, requests.exceptions.SSLError)
 
     def _update(self) -> None:
         if self._behind:

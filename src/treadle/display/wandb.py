@@ -34,6 +34,10 @@ class WandB(Tracker):
         mode = self._keywords.get("mode") or os.environ.get("WANDB_MODE")
         return mode in ("offline", "dryrun", "disabled")
 
+    def address(self) -> str:
+        settings = (self._users or self._wandb.setup()).settings
+        return str(self._settings().get("base_url") or settings.base_url)
+
     def connect(self, known: str | None, name: str | None) -> str:
         keywords: dict[str, Any] = {"id": known, "resume": "allow"} if known else {"name": name}
         if self._is_nested:  # with an id, since WANDB_RUN_ID is the outer run's
