@@ -58,7 +58,7 @@ SCALES = {
 BUDGETS, SEEDS, OURS = (0.5, 0.25), (0, 1, 2), "shrink"
 RATES = {"magnitude": 0.03, "Taylor, isomorphic": 0.03, OURS: Method.rate}
 """The best of `tune`. The peer's best other method takes the rate that suits its usual one."""
-WIDTHS = Path(__file__).with_name("shrink_widths.json")
+WIDTHS = Path(__file__).with_name("shrink_widths.jsonl")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPARSE_SHARE, TAYLOR_BATCHES = 0.3, 4
 
