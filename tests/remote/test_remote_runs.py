@@ -11,7 +11,20 @@ from pathlib import Path
 import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from harness import assert_identical, exit_code, forked, interrupted, loss, net, signal_at, table, train, untimed
+from harness import (
+    Crash,
+    assert_identical,
+    crash_at,
+    exit_code,
+    forked,
+    interrupted,
+    loss,
+    net,
+    signal_at,
+    table,
+    train,
+    untimed,
+)
 from torch.testing import assert_close
 
 import treadle
@@ -161,6 +174,11 @@ def test_reports_name_runs_by_their_urls_and_stay(url):
     page = treadle.report(f"{url}/a")
     compared = treadle.report(f"{url}/a", f"{url}/b").read_text()
     assert page.exists() and "</svg>a</summary>" in compared and "</svg>b</summary>" in compared
+    with pytest.raises(Crash):
+        train(url + "2", hooks=[crash_at(1)])
+    treadle.report(Store(url + "2").cache("runs") / "run2")
+    shutil.rmtree("bucket")
+    assert train(url + "2", steps=1)[2].step == 1
 
 
 def test_a_secret_that_begins_like_a_port_is_still_one():

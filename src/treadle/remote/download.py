@@ -60,7 +60,7 @@ def _remove_others(folder: Path, files: Files) -> None:
     for parent, inner, names in os.walk(folder):
         for path in (Path(parent, name) for name in inner + names):
             name = path.relative_to(folder).as_posix()
-            if path.is_symlink() or not (path.is_dir() or name in files or name == REPORT):
+            if path.is_symlink() or not (path.is_dir() or name in files or (files and name == REPORT)):
                 with suppress(FileNotFoundError):
                     path.unlink()
             elif path.is_dir() and name not in folders:
