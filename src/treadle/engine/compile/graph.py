@@ -53,7 +53,8 @@ class Graphs:
 
     def peek(self, *arguments: Any) -> Any:
         """Check the guards and run nothing. Gives the graph, its inputs, and the result made of its tape's buffers."""
-        self._peeked = peeked = []
+        peeked: list[Any] = []
+        self._peeked = peeked
         try:
             return (result := self._function.run(*arguments)) and (*peeked, result)
         except Reached:
