@@ -166,7 +166,7 @@ def test_continues_bit_for_bit_and_is_rebuilt_from_its_run():
     assert "weights" not in (treadle.open("cut").path / "log.txt").read_text().replace("final weights", "")
     assert torch.equal(widths.shrunk("whole", model)(x), pickle.loads(pickle.dumps(small)).eval()(x))
     assert treadle.open("whole").notes["shrink"]["macs"] == [macs(model, x), macs(small, x)]
-    with pytest.raises(treadle.UsageError, match="has widths for a budget of 0.5"):
+    with pytest.raises(treadle.UsageError, match=r"has widths for a budget of 0\.5"):
         go("cut", budget=0.4)
     other = copy.deepcopy(model)
     nn.init.zeros_(other.head.bias)

@@ -49,10 +49,10 @@ def shrunk(
     run: "Run | str | os.PathLike[str]", model: Model, checkpoint: str | int = "last", raw: bool = False
 ) -> Model:
     """The small model of a run of `shrink`, in eval mode. `model` is one like the original, with any weights."""
-    from treadle.recipes.widths.shrinking.resizing import with_weights
+    from treadle.recipes.widths.shrinking.resizing import from_run
 
     run = run if isinstance(run, treadle.Run) else treadle.open(run)
-    return cast(Model, with_weights(model, run.weights(checkpoint, raw=raw), str(run.path)).eval())
+    return cast(Model, from_run(run, model, checkpoint, raw))
 
 
 def train(settings: Shrink) -> "Run":

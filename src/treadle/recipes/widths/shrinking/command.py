@@ -13,7 +13,7 @@ from treadle.recipes.classify import recipe as classify
 from treadle.recipes.classify.model import Classifier
 from treadle.recipes.classify.scores import batch_size_for, conclude, values
 from treadle.recipes.classify.settings import Classify
-from treadle.recipes.widths.shrinking import shrunk, tuning
+from treadle.recipes.widths.shrinking import resizing, tuning
 from treadle.recipes.widths.shrinking.settings import PRETRAINED_RATE, Method, Shrink
 
 
@@ -88,9 +88,9 @@ def _source(run: "treadle.Run") -> "treadle.Run":
 
 
 def classifier(run: "treadle.Run", checkpoint: str | int, raw: bool) -> nn.Module:
-    return shrunk(run, classify.rebuild(_source(run))[1], checkpoint, raw)
+    return resizing.from_run(run, classify.rebuild(_source(run))[1], checkpoint, raw)
 
 
 def scoring(run: "treadle.Run", data: str | None) -> dict[str, Any]:
     keywords = classify.scoring(_source(run), data)
-    return keywords | {"model": shrunk(run, keywords["model"])}
+    return keywords | {"model": resizing.from_run(run, keywords["model"], "last", False)}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle import UsageError
+from treadle import Run, UsageError
 from treadle.recipes.widths.shrinking.graph import Graph
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -41,6 +41,10 @@ def with_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
             raise UsageError(f"{source} was not shrunk from a model like this one: {name} does not fit")
     _replace(model, {name: weight.to(tensors[name], copy=True) for name, weight in weights.items()})
     return model
+
+
+def from_run(run: Run, model: nn.Module, checkpoint: str | int, raw: bool) -> nn.Module:
+    return with_weights(model, run.weights(checkpoint, raw=raw), str(run.path)).eval()
 
 
 def _replace(model: nn.Module, new: Mapping[str, Tensor]) -> None:
