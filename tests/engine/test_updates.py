@@ -393,3 +393,20 @@ def test_divergence_is_loud_and_reaches_no_checkpoint(fault):
     run = treadle.open("run")
     assert (caught.value.step, run.status, run.checkpoints) == (3, "failed", [1, 2])
     assert "Diverged" in run.error
+
+
+def test_an_adamw_group_with_coupled_weight_decay_keeps_it():
+    def make_optimizer(parameters):
+        return torch.optim.AdamW([{"params": parameters, "decoupled_weight_decay": False}], weight_decay=0.5)
+
+    x, y = table(48)
+    optimizer = make_optimizer((reference := net()).parameters())
+    for batch in zip(x.split(8), y.split(8), strict=True):
+        optimizer.zero_grad()
+        loss(reference, batch)["loss"].backward()
+        optimizer.step()
+
+    def go(hook):
+        return train("run", (x, y), model=net(), make_optimizer=make_optimizer, epochs=1, shuffle=False, hooks=hook)
+
+    torch.testing.assert_close(interrupted(go, [3])[0].state_dict(), reference.state_dict())

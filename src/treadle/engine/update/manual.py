@@ -1,6 +1,5 @@
 """The user's own `optimizer.step()`. A hook takes its gradients through the stages of any other update."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -28,9 +27,7 @@ class ManualStep:
         self._calls: list[Any] = []  # a step for each open call of `optimizer.step`, which may call its parent's
         self._one = scalar(1, context.device)
         self._timing = ExitStack()
-        self._idle = copy.copy(update.optimizer) if self._fused.known and context.device.type == "cpu" else None
-        if self._idle:
-            self._idle.param_groups = []
+        self._idle = _without_groups(update.optimizer) if self._fused.known and context.device.type == "cpu" else None
         self.hooks = ExitStack()
         self.hooks.enter_context(eager.step_hooks_enabled(update.optimizer))
         self.hooks.enter_context(update.optimizer.register_step_pre_hook(self._before))
@@ -100,6 +97,13 @@ class ManualStep:
             gradients = gradients_of(self._fused.every)
             if not self._update.plan.made and not total_norm(gradients, self._context.device).isfinite():
                 self._all_reduce(step, None)
+
+
+def _without_groups(optimizer: Optimizer) -> Optimizer:
+    """Not by `copy`, which lets AdamW reset a setting in the groups that both would share."""
+    idle = object.__new__(type(optimizer))
+    idle.__setstate__(optimizer.__getstate__() | {"param_groups": []})
+    return idle
 
 
 def _has_own_layout(parameter: Tensor) -> bool:
