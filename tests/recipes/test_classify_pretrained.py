@@ -114,6 +114,13 @@ def test_fine_tuning_that_does_harm_is_undone(root):
     assert treadle.open("harmed").metrics["valid/accuracy"] == 1
 
 
+def test_a_run_of_a_head_alone_says_how_to_fine_tune_it(root, capsys):
+    assert classify(root, "--run head") == 0
+    for flags in ("--run head --epochs 2", "--fork head --run tuned --fine-tune --steps 2"):
+        assert classify(root, flags) == 2 and "give --init" in capsys.readouterr().err
+    assert classify(root, "--init head --run tuned --steps 2") == 0 and treadle.open("tuned").step == 2
+
+
 def test_fine_tuning_follows_by_itself_only_with_enough_images_and_errors(root, monkeypatch):
     monkeypatch.setattr(transfer, "LEAST_IMAGES", 18)
     monkeypatch.setitem(treadle.recipes.classify.settings.LEAST_STEPS, "pretrained", 1)
@@ -156,6 +163,7 @@ def keep_only_a_pickle():
         (drop_a_weight, "", "its weights lack layernorm.weight"),
         (keep_only_a_pickle, "", "model.safetensors"),
         (Path("vit/preprocessor_config.json").unlink, "", "no preprocessor_config.json"),
+        (Path("vit/config.json").unlink, "", "it has no config.json"),
         (None, "--pretrained ./absent/backbone", "absent/backbone as an image backbone: it is not a folder"),
         (None, "--model fast", "not for --pretrained"),
         (None, "--fine-tune false --epochs 2", "need --fine-tune"),

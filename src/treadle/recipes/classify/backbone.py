@@ -90,7 +90,8 @@ def inputs_of(name: str, side: int | None) -> Inputs:
     with _explained(name):
         if not Path(name).is_dir() and (name.startswith(".") or Path(name).is_absolute() or Path(name).exists()):
             raise ValueError("it is not a folder")
-        config = _json(name, "config.json") or {}
+        if not (config := _json(name, "config.json")):
+            raise ValueError("it has no config.json; if it holds your images, give it as --data")
         if timm := config.get("pretrained_cfg"):
             size, mean, std = timm["input_size"][1:], timm["mean"], timm["std"]
         else:
@@ -119,7 +120,8 @@ def _preprocessing(name: str) -> tuple[list[int], Any, Any]:
 
 def _json(name: str, file: str) -> dict[str, Any] | None:
     try:
-        return json.loads(Path(str(transformers.utils.cached_file(name, file))).read_bytes())
+        path = transformers.utils.cached_file(name, file)
+        return json.loads(Path(path).read_bytes()) if path else None
     except OSError:
         if file == "config.json":  # this error says what is wrong with the name
             raise

@@ -16,6 +16,11 @@ def train(settings: Classify) -> "treadle.Run":
     settings = settings.as_chosen_in(earlier) if earlier else settings
     if not settings.pretrained:
         return scratch.train(settings)
+    if earlier and earlier.checkpoints and saved(earlier)[1].get("fine_tune") is False and settings.fine_tune:
+        raise treadle.UsageError(
+            f"{earlier.path} ended with a head alone. To fine-tune it, give --init {earlier.path} and another --run, "
+            "without --fork"
+        )
     from treadle.recipes.classify import transfer  # which needs Transformers
 
     return transfer.train(settings, has_weights=bool(settings.init or (earlier and earlier.checkpoints)))
