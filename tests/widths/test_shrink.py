@@ -137,6 +137,44 @@ def test_keeps_small_weights_that_matter_and_drops_large_ones_that_do_not():
     assert torch.equal(small[0].weight, torch.eye(16)[:8])
 
 
+@pytest.mark.parametrize("penalty", [lambda p: (p**2).sum(), lambda p: p.view(-1).abs().mean(), torch.norm])
+def test_a_penalty_on_the_weights_leaves_nothing_whole(penalty):
+    def penalised(model, batch):
+        return loss(model, batch) + 1e-4 * sum(penalty(weight) for weight in model.parameters())
+
+    model, (x, y) = NARROWED["residual"](), data()
+    small = widths.shrink(model, penalised, (x, y), budget=0.12, multiple=1, **UNTRAINED)
+    assert macs(small, x) <= 0.12 * macs(model, x)
+
+
+def test_a_weight_that_reaches_the_outputs_through_an_unknown_function_stays_whole():
+    model = Around(lambda net, a, b: b * net.a.weight.cumsum(0)[-1, 0, 0, 0])
+    small = widths.shrink(model, loss, data(), budget=0.3, **UNTRAINED)
+    assert small.a.out_channels == 16 > small.b.out_channels
+
+
+def test_narrows_a_model_that_holds_results_with_a_graph():
+    def remember(net, a, b):
+        net.features = b
+        return b
+
+    model, (x, y) = Around(remember), data()
+    model(x)
+    small = widths.shrink(model, loss, (x, y), **UNTRAINED | {"distill": 1, "budget": 0.2})
+    assert small.b.out_channels < 16 and model.features.grad_fn
+
+
+def test_keeps_the_statistics_of_a_batch_norm_that_the_model_holds_in_eval_mode():
+    class Frozen(Around):
+        def train(self, mode=True):
+            super().train(mode).parts.eval()
+            return self
+
+    model = Frozen(lambda net, a, b: net.parts.norm(b), norm=nn.BatchNorm2d(16))
+    norm = widths.shrink(model.train(), loss, data(), budget=0.2, **UNTRAINED).parts.norm
+    assert norm.num_features < 16 and not norm.running_mean.any() and (norm.running_var == 1).all()
+
+
 def test_narrows_beside_attention():
     layer = nn.TransformerEncoderLayer(16, 2, 128, batch_first=True)
     model = nn.Sequential(nn.Linear(4, 16), layer, nn.Flatten(), nn.Linear(80, 3))
@@ -202,6 +240,7 @@ def test_the_command_gives_a_run_that_predicts_and_exports_alone(capsys):
     assert run.metrics["test/accuracy"] > big.metrics["test/accuracy"] - 0.1
     assert command("resume small") == 0
     assert command("widths shrink small --run smaller") == 2
+    assert command("widths shrink big --run big --restart") == 2
     shutil.rmtree("big")
     images, labels = vision.load_images("digits").test
     Image.fromarray(images[0, 0].numpy()).save("digit.png")

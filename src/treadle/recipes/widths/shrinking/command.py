@@ -19,6 +19,8 @@ from treadle.recipes.widths.shrinking.settings import PRETRAINED_RATE, Method, S
 
 def train(settings: Shrink) -> "treadle.Run":
     source = treadle.open(settings.source)
+    if settings.run and source.path == settings.run.resolve():
+        raise treadle.UsageError(f"{settings.run} is the run to shrink: give --run another folder")
     trained, model = classify.rebuild(source)
     source.load(model, settings.checkpoint)
     classes, shape = source.config["classes"], tuple(source.config["shape"])
@@ -45,6 +47,8 @@ def train(settings: Shrink) -> "treadle.Run":
         return (model(batch[0]) + model(batch[0].flip(3))) / 2 if flip else model(batch[0])
 
     keywords = settings.keywords("widths shrink") | {"valid": images.valid}
+    if trained.pretrained:
+        keywords["keep_modes"] = True
     keywords["config"] |= {"classes": classes, "shape": list(shape)}
     keywords["notes"] |= {"source": source.notes}
     tuned = tuning.fine_tuned(

@@ -1,6 +1,5 @@
 """Adds to a loss how far the small model's outputs are from the original's."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 import treadle
 from treadle.recipes.widths.shrinking.calls import Loss, mean_loss
+from treadle.recipes.widths.shrinking.resizing import copy_of
 from treadle.trees import tensors_in
 
 
@@ -17,7 +17,7 @@ class Distillation:
 
     def __init__(self, small: nn.Module, original: nn.Module, loss: Loss, weight: float, device: torch.device) -> None:
         self._small, self._loss, self._weight = small, loss, weight
-        self._teacher = copy.deepcopy(original).to(device).eval().requires_grad_(False)
+        self._teacher = copy_of(original).to(device).eval().requires_grad_(False)
         self._distances: list[Tensor] = []
 
     def __enter__(self) -> Self:

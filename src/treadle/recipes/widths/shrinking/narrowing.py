@@ -37,15 +37,16 @@ def narrow(
         treadle.Loop(data, state={}, steps=math.inf, run=False, quiet=True, **reading) as loop,
         torch.compiler.set_stance("force_eager"),
     ):
-        norms = [each for each in small.modules() if isinstance(each, BATCH_NORMS)]
-        norms = [norm for norm in norms if norm.training or not keywords.get("keep_modes")]
+        if not keywords.get("keep_modes"):
+            small.train()  # in which a model may hold its BatchNorm in eval mode
+        norms = [each for each in small.modules() if isinstance(each, BATCH_NORMS) and each.training]
         findings = _search(small.to(loop.device), norms, loss, Batches(loop, method.samples), method)
         if loop.ranks > 1:  # each has seen other samples
             weights, findings = _of_rank0((small.cpu().state_dict(), findings), loop)
             small = resizing.with_weights(model, weights, "rank 0")
     for module, own in zip(small.modules(), model.modules(), strict=True):
         module.training = own.training
-    return small, findings
+    return resizing.copy_of(small), findings  # a graph that the model holds would expect the weights' old shapes
 
 
 def _search(small: nn.Module, norms: list[Any], loss: Loss, batches: "Batches", method: Method) -> dict[str, Any]:
@@ -104,7 +105,9 @@ def _of_rank0(value: Any, loop: "treadle.Loop") -> Any:
 
 def _check_budget(graph: Graph, budget: float, least: int) -> None:
     if not graph.layers:
-        raise UsageError("the loss runs no convolution or linear layer of the model, so there is nothing to narrow")
+        raise UsageError(
+            "the loss runs no convolution or linear layer of the model that it is given, so there is nothing to narrow"
+        )
     if least > budget * graph.macs:
         raise UsageError(
             f"no widths fit a budget of {budget}: the narrowest model has "

@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from treadle import Run, UsageError
+from treadle.recipes.widths.shrinking.calls import Call, Intercepted
 from treadle.recipes.widths.shrinking.graph import Graph
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -25,8 +27,14 @@ def remove(model: nn.Module, graph: Graph, units: np.ndarray) -> None:
 
 
 def copy_of(model: nn.Module) -> nn.Module:
+    """A result that the model holds, as the old `weight_norm` does, is copied without its graph."""
+
+    def detached(call: Call) -> Any:
+        return call.input.detach().clone() if call.name == "deepcopy" and not call.input.is_leaf else call.run()
+
     try:
-        return copy.deepcopy(model)
+        with Intercepted(detached):
+            return copy.deepcopy(model)
     except Exception as error:  # whatever the model holds may refuse
         raise UsageError(f"shrinking works on a copy, and copy.deepcopy fails on the model: {error}") from error
 

@@ -66,9 +66,11 @@ class Tracer:
         self._kept: list[tuple[np.ndarray, str]] = []
         self._kept_weights: dict[str, str] = {}
         self._labels: dict[int, tuple[Tensor, Channels]] = {}  # holds the tensor, so that its id is not used again
+        self._of_weights: dict[int, tuple[Tensor, set[str]]] = {}  # results of weights alone, and their names
 
     def begin(self) -> None:
         self._labels.clear()
+        self._of_weights.clear()
         self._layers = {name: replace(layer, uses=0) for name, layer in self._layers.items()}
 
     def graph(self) -> Graph:
@@ -83,15 +85,33 @@ class Tracer:
                 self._kept_weights.setdefault(name, why)
             elif channels := self._channels(tensor):
                 self._kept.append((channels.ids, why))
+            else:
+                self._kept_weights = dict.fromkeys(self._weights_in(tensor), why) | self._kept_weights
 
     def follow(self, call: Call) -> Any:
         result = call.run()
         if tensors_in(result) or call.name in READ_VALUES:
+            deferred = self._defer(call, result)
             try:
                 self._rule(call.name)(call, result)
             except Unfollowed:
-                self.keep((call.arguments, call.keywords), f"its channels go through {call.name}")
+                if not deferred:
+                    self.keep((call.arguments, call.keywords), f"its channels go through {call.name}")
         return result
+
+    def _defer(self, call: Call, result: Any) -> bool:
+        """A function of weights alone binds them only where its result is used. A penalty, being one number, never."""
+        names = [self._weights_in(operand) for operand in tensors_in((call.arguments, call.keywords))]
+        outputs = tensors_in(result) if names and all(names) else []
+        for output in outputs:
+            if output.ndim or call.name not in REDUCTIONS:
+                self._of_weights[id(output)] = output, set().union(*names)
+        return bool(outputs)
+
+    def _weights_in(self, tensor: Tensor) -> set[str]:
+        if name := self._names.get(id(tensor)):
+            return {name}
+        return self._of_weights.get(id(tensor), (tensor, set()))[1]
 
     def _rule(self, name: str) -> Callable[[Call, Any], None]:
         rules: list[tuple[bool, Callable[[Call, Any], None]]] = [

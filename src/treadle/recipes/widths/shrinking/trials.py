@@ -1,6 +1,5 @@
 """Tries each group on a copy of the model. A trace cannot tell a size that was read from one that is in the code."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 from treadle.recipes.widths.shrinking.calls import Call, Intercepted, mean_loss
 from treadle.recipes.widths.shrinking.graph import LEAST_UNITS, Graph
-from treadle.recipes.widths.shrinking.resizing import remove
+from treadle.recipes.widths.shrinking.resizing import copy_of, remove
 from treadle.recipes.widths.shrinking.tracing import trace
 from treadle.trees import tensors_in
 
@@ -20,7 +19,7 @@ UNREACHED = "the loss's gradient does not reach it"
 
 def tried(original: nn.Module, run: Callable[[nn.Module], Any]) -> Graph:
     """The model's graph, with those groups kept whole that its code does not let be narrowed or measured."""
-    model = copy.deepcopy(original)  # train mode moves its statistics
+    model = copy_of(original)  # train mode moves its statistics
     graph = trace(model, run)
     unreached = {unit: UNREACHED for name in _unreached(model, run, graph) for unit in graph.outputs(name).tolist()}
     graph = replace(graph, whole=unreached | graph.whole)
@@ -29,7 +28,7 @@ def tried(original: nn.Module, run: Callable[[nn.Module], Any]) -> Graph:
 
     def attempt(groups: list[np.ndarray]) -> None:
         units = [units[0] for units in groups]
-        small = copy.deepcopy(model)
+        small = copy_of(model)
         remove(small, graph, np.array(passed + units))
         if not (fault := _fault(small, run, expected, graph)):
             passed.extend(units)
