@@ -186,7 +186,7 @@ def _names(runs: list[Run]) -> list[str]:
     if repeated := [place for place, count in Counter(places).items() if place and count > 1]:
         raise UsageError(f"{repeated[0]} is named twice")
     paths = [Path(os.sep, place).absolute() if place else None for place in places]
-    common = os.path.commonpath([path.parent for path in paths if path] or [os.sep])
+    common = os.path.commonpath([path.parent for path in paths if path] or [Path()])
     return [str(path.relative_to(common)) if path else f"unsaved run {n}" for n, path in enumerate(paths, 1)]
 
 
