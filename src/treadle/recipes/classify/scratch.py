@@ -47,6 +47,8 @@ def train(settings: Classify) -> "treadle.Run":
     data = (*images.train, torch.arange(len(images.train[0])) % 2 == 1)
     keywords = settings.keywords("classify")
     keywords["config"] |= {"classes": images.classes, "shape": list(images.shape)}
+    if scales and settings.compile == "auto" and treadle.pick_device(settings.device).type == "cpu":
+        keywords["compile"] = False  # each size needs a graph, and convolutions take 85% of an eager step already
     if len(images.train[1]) < FEW_PHOTOS and is_photo:
         remarks.append("With so few images, --pretrained is usually far more accurate than training from scratch.")
     with treadle.Loop(
