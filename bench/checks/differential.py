@@ -8,6 +8,7 @@ import ast
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -15,7 +16,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 
 from differential.check import DEVICE, check, describe, shrink
 from differential.on_ranks import check_on_ranks
+from differential.optimizers import OPTIONS
 from differential.program import SEVERAL_A_CALL, Program, generate
+
+from treadle.engine.compile.tape import Player
+
+ONLY_SINGLE_STEPS = [
+    *OPTIONS.keys() - {"SGD", "Adam", "AdamW"},
+    "fp16",
+    "bfloat16",
+    "bfloat16_layer",
+    "complex",
+    "sparse_embedding",
+]
 
 
 def parse(text: str) -> Program:
@@ -49,18 +62,20 @@ def main() -> int:
         return bool(failure)
 
     samples = {"eager": (given.programs, {}), "compiled": (given.compiled, {"compile": True})}
-    samples["with several steps in a call"] = given.several, SEVERAL_A_CALL
+    samples["compiled, on tensors"] = given.several, SEVERAL_A_CALL
     samples["on two ranks"] = given.on_ranks, {"ranks": 2}
     failures = 0
     for name, (count, fixed) in samples.items():
-        programs = [generate(given.first + seed, given.without, **fixed) for seed in range(count)]
+        without = [*given.without, *ONLY_SINGLE_STEPS * (fixed is SEVERAL_A_CALL)]
+        programs = [generate(given.first + seed, without, **fixed) for seed in range(count)]
         on_ranks = check_on_ranks(programs, given.device) if programs and "ranks" in fixed else None
         tally: Counter[str] = Counter()
         for index, program in enumerate(programs):
-            outcome, failure = (
-                on_ranks[index] if on_ranks else check_here(program, given.device, failures < given.shrink)
-            )
-            tally[outcome or "FAILS"] += 1
+            with patch.object(Player, "finish", autospec=True, side_effect=Player.finish) as calls:
+                outcome, failure = (
+                    on_ranks[index] if on_ranks else check_here(program, given.device, failures < given.shrink)
+                )
+            tally[(outcome or "FAILS") + ", in calls of several steps" * calls.called] += 1
             if failure:
                 failures += 1
                 print(failure, flush=True)

@@ -148,11 +148,11 @@ class Program:
 def generate(seed, without=(), **fixed):
     """A sound program, in which no feature named in `without` appears."""
     draw = random.Random(seed)
-    program = Program(seed=seed, steps=draw.randint(5, 8), **fixed)
+    program = Program(seed=seed, **{"steps": draw.randint(5, 8)} | fixed)
 
     def offer(**values):
         nonlocal program
-        candidate = replace(program, **values)
+        candidate = replace(program, **values | fixed)
         if accepted := candidate.is_sound and candidate.features.isdisjoint(without):
             program = candidate
         return accepted
