@@ -7,12 +7,16 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/treadle classify
 
+# These compile, start ranks or train examples.
+SLOW := tests/libraries tests/engine/test_compile.py tests/engine/test_multistep.py tests/engine/test_ranks.py
+SLOW += tests/test_examples.py tests/test_keywords.py
+
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore tests/libraries --ignore tests/simulator --ignore tests/gpu
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(addprefix --ignore ,$(SLOW) tests/simulator tests/gpu)
 
 # The simulated GPU changes torch for the whole process, so its tests get a process of their own.
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/libraries
+	$(BIN)/pytest -q -n 2 --dist loadfile $(SLOW)
 	$(BIN)/pytest -q -n 2 --dist loadfile -p simulator.plugin tests/simulator tests/gpu
 
 lint: .venv/installed-dev

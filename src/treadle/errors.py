@@ -17,6 +17,7 @@ EXTRAS = {
     "mlflow": ["mlflow-skinny", "sqlalchemy", "alembic"],
     "wandb": ["wandb"],
     "pandas": ["pandas"],
+    "s3": ["s3fs"],
 }
 """As in pyproject.toml."""
 

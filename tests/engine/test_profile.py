@@ -90,6 +90,9 @@ def test_each_part_gets_its_own_time(spend, capsys, accumulate):
         def state_dict(self):
             spend(0.1)
 
+        def load_state_dict(self, state):
+            pass
+
     model, data = net(), Slow(partial(spend, 0.000125))
     optimizer = slow_sgd(spend)(model.parameters())
     keywords = {"steps": 21, "batch_size": 8, "accumulate": accumulate, "validate": 7, "save": 7, "log": 1}

@@ -13,11 +13,12 @@ from treadle.data.batches import to_device
 from treadle.data.contents import Described, contents, sample_of
 from treadle.data.rng import derive
 from treadle.errors import UsageError
-from treadle.trees import on_tensors
+from treadle.trees import on_tensors, walk
 
 SPLIT_AHEAD, BLOCK_BYTES = 256, 1 << 20
 SCORING_BATCH_SIZE = 256
 SAMPLED_ROWS = 64
+SERIAL = 32768  # up to this many elements, torch uses one thread
 
 
 def batch_size_of(reading: Reading) -> int:
@@ -62,6 +63,14 @@ def _rows_in(field: Any) -> int | None:
     return len(field) if isinstance(field, Sequence | torch.utils.data.Dataset) and hasattr(field, "__len__") else None
 
 
+def _on_one_thread(column: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Waking torch's threads would take longer than gathering, and on a busy machine longer than the steps."""
+    taken, most = column.new_empty(len(rows), *column.shape[1:]), max(1, SERIAL * len(column) // max(1, column.numel()))
+    for first in range(0, len(rows), most):
+        torch.index_select(column, 0, rows[first : first + most], out=taken[first : first + most])
+    return taken
+
+
 class Arrays(Described):
     """Each batch is cut from the user's own columns, where they are, so it shows every edit made before it."""
 
@@ -94,7 +103,11 @@ class Arrays(Described):
 
     def block(self, reading: Reading, epoch: int, start: int, count: int) -> Any:
         """Those batches end to end."""
-        return self._cut(self.data, self.rows(reading, epoch, start, count))
+        rows = self.rows(reading, epoch, start, count)
+        return walk(
+            lambda column: _on_one_thread(column, rows) if torch.is_tensor(column) else self._cut(column, rows),
+            self.data,
+        )
 
     def only_numbers(self) -> bool:
         """Whether a batch is no more than rows of memory."""

@@ -25,7 +25,8 @@ _LOOKS_LIKE_ONE = re.compile(
 
 
 def check_hook(hook: Any) -> None:
-    if isinstance(hook, type):
+    has_methods = any(hasattr(hook, name) for name in METHODS) or "__call__" in dir(hook)
+    if isinstance(hook, type) and has_methods:  # any other class is a function of the step
         raise UsageError(f"a hook is an object, not its class: give {hook.__name__}()")
     owner, methods = type(hook).__name__, [name for name in METHODS if hasattr(hook, name)]
     works = bool(methods) or callable(hook)

@@ -16,6 +16,7 @@ from treadle.trees import tensors_in
 
 aten = torch.ops.aten
 ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
+MOST_IN_SHALLOW = 16  # parameter tensors
 BETTER_EAGER = {
     aten.max_pool2d_with_indices.default,
     aten.max_pool2d_with_indices_backward.default,
@@ -37,9 +38,10 @@ def generate_code(graph: Any, inputs: list[Any], deterministic: bool) -> Callabl
                 raise Mismatch("torch's own kernel runs this LSTM better")
             node.target = _lstm
     settings = private.settings(small, _PostGradPass(small), ATEN_GRAIN // torch.get_num_threads())
+    table = _Table(small, shallow=sum(each.requires_grad for each in tensors_in(inputs)) <= MOST_IN_SHALLOW)
     # On one thread a generated scatter is deterministic too, and much faster than the kernel that the flag asks for.
     with determinism(torch.are_deterministic_algorithms_enabled() and not small):
-        generate = partial(inductor.generate_code, graph, inputs, deterministic, settings, decompositions=_Table(small))
+        generate = partial(inductor.generate_code, graph, inputs, deterministic, settings, decompositions=table)
         return private.Code(generate)
 
 
@@ -62,15 +64,15 @@ def _lstm(*arguments: Any) -> Any:
 class _Table(dict[Any, Any]):
     """The decompositions for a small graph, or for a large one."""
 
-    def __init__(self, small: bool) -> None:
+    def __init__(self, small: bool, shallow: bool) -> None:
         usual = private.decompositions
         kept = {operator: each for operator, each in usual.items() if small or operator not in BETTER_EAGER}
-        super().__init__(kept | loops.LOOPS if small else kept)
-        self._small = small
+        super().__init__(kept | loops.LOOPS | (loops.IN_BLOCKS if shallow else {}) if small else kept)
+        self._kind = small, shallow
 
     def __reduce__(self) -> Any:
         """Torch's functions cannot be pickled, and without that its cache would not be used."""
-        return _Table, (self._small,)
+        return _Table, self._kind
 
 
 class _PostGradPass(private.CustomGraphPass):

@@ -3,6 +3,7 @@
 Each function stands in for the ATen operator of its name, or gives `NotImplemented` to leave that as it is.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from treadle._torch.inductor_cpu import force_stride_order
 
 aten = torch.ops.aten
 LANES = 16
-MOST_PRODUCTS = 1 << 18
+FEWEST_IN_BLOCKS, MOST_PRODUCTS = 1 << 15, 1 << 18
 MOST_IN_CONVOLUTION = 1 << 20  # its library takes some 50 µs to get ready for each call
 
 
@@ -22,13 +23,16 @@ def _stored(tensor: Tensor) -> Tensor:
     return force_stride_order(tensor, torch.empty(tensor.shape, device="meta").stride())
 
 
-def mm(a: Tensor, b: Tensor) -> Any:
+def mm(a: Tensor, b: Tensor, blocks: int = 1) -> Any:
+    """`blocks` of rows share one loop, where their sums need not wait for each other. Each lengthens compiling."""
     if a.dtype != torch.float32 or not 0 < a.numel() * b.shape[-1] <= MOST_PRODUCTS:
         return NotImplemented
     a = _stored(a.mT).mT if a.stride(-1) != 1 else _stored(a)
     width = b.shape[-1]
     b = _stored(F.pad(b, (0, -width % LANES if width > 2 else 0)))  # a part of a vector is slower than a whole one
-    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2)[..., :width].contiguous()  # as a later `view` expects
+    blocks = blocks if a.shape[-2] % blocks == 0 and a.numel() * width >= FEWEST_IN_BLOCKS else 1
+    rows = [(part.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2) for part in (a.chunk(blocks, -2) if blocks > 1 else [a])]
+    return (torch.cat(rows, -2) if blocks > 1 else rows[0])[..., :width].contiguous()  # as a later `view` expects
 
 
 def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:
@@ -91,3 +95,4 @@ LOOPS = {
     aten.convolution.default: convolution,
     aten.convolution_backward.default: convolution_backward,
 }
+IN_BLOCKS = {aten.mm.default: partial(mm, blocks=4)}
