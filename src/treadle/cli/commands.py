@@ -188,7 +188,8 @@ def _execute(name: str, function: Callable[[Any], Any], settings: Any) -> Any:
         _refuse_other_command(name, settings.continued())
         if settings.ranks > 1 and "LOCAL_RANK" not in os.environ:
             values = settings.values()
-            words = [values.pop(each.name) for each in options(settings.__class__).values() if each.positional]
+            kind: type = type(settings)
+            words = [values.pop(each.name) for each in options(kind).values() if each.positional]
             return launch(settings.ranks, [*name.split(), *words, *as_flags(values)])
     return function(settings)
 
