@@ -25,7 +25,7 @@ from bench.matrix.workloads import classify, labelled
 from bench.timing import show
 
 SAMPLE_SECONDS = 3
-LENGTHS = [first * 10**power for power in range(2, 7) for first in (1, 3)]
+LENGTHS = [first * 10**power for power in range(1, 6) for first in (10, 15, 20, 30, 50, 70)]
 
 
 class Residual(nn.Module):

@@ -134,7 +134,9 @@ class Updates:
             context.say(f"Note: at step {step.number} the loss {unreached}")  # its turn may come later
         plan.why = plan.why or context.ranks.on_rank0(lambda: update.backward.eager_only)
         if not plan.why:
-            decide = partial(policy.decide, counter, context, step.number, left, self._may_end_early)
+            whole = stepping and update.fused.known and len(pieces) == context.ranks.size == 1
+            tensors = len(update.fused.trainable) if whole else None
+            decide = partial(policy.decide, counter, context, step.number, left, self._may_end_early, tensors)
             plan.compile_from, plan.why = context.ranks.on_rank0(decide)
         plan.made = True
         self._follow_plan(update, stored=False)
