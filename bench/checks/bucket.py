@@ -20,10 +20,8 @@ from typing import Any
 import torch
 from xxhash import xxh128
 
-import treadle
-from bench.checks.kills import Augmented, noisy_net
+from bench.checks.kills import Augmented, fit_noisy
 from bench.checks.s3_server import BUCKET, DROPPING, FAILING, UP, Server, client, objects, s3_server
-from bench.matrix.workloads import classify, labelled
 from bench.timing import show
 from treadle.trees import on_tensors
 
@@ -33,26 +31,7 @@ MOMENTS = ["starting", "training", "an upload", "an upload", "an outage"]
 
 def train(run: str | Path, on_step: Callable[[], None] = lambda: None) -> object:
     """Returns all that must be the same."""
-    model = noisy_net()
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-    done = treadle.fit(
-        model,
-        classify,
-        Augmented(),
-        valid=labelled(50, 8),
-        optimizer=optimizer,
-        batch_size=16,
-        steps=STEPS,
-        schedule=treadle.Cosine(10),
-        average=0.9,
-        log=7,
-        seed=0,
-        compile=False,
-        run=run,
-        device="cpu",
-        hooks=lambda step: on_step(),
-        quiet=True,
-    )
+    done, optimizer = fit_noisy(Augmented(), run=run, steps=STEPS, compile=False, hooks=lambda step: on_step())
     weights = [done.weights(which, raw=raw) for which in ("last", "best") for raw in (False, True)]
     history = [{name: value for name, value in row.items() if not name.startswith("time/")} for row in done.history]
     return on_tensors(torch.Tensor.tolist, [weights, optimizer.state_dict()["state"]]), history, done.checkpoints

@@ -40,6 +40,28 @@ def noisy_net() -> nn.Module:
     return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10))
 
 
+def fit_noisy(data: object, **keywords: object) -> tuple[treadle.Run, torch.optim.Optimizer]:
+    """The run that is killed, here and in a bucket."""
+    model = noisy_net()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    run = treadle.fit(
+        model,
+        classify,
+        data,
+        valid=labelled(50, 8),
+        optimizer=optimizer,
+        batch_size=16,
+        schedule=treadle.Cosine(10),
+        average=0.9,
+        log=7,
+        seed=0,
+        device="cpu",
+        quiet=True,
+        **keywords,
+    )
+    return run, optimizer
+
+
 def train(folder: Path, path: str, stepping: Event) -> None:
     """Several steps fall into one call only for tensors, and without a hook."""
     several, compile = path == SEVERAL, path != "eager"
@@ -48,26 +70,9 @@ def train(folder: Path, path: str, stepping: Event) -> None:
         if step.number > 1 and not step.ends_epoch:
             stepping.set()
 
-    model = noisy_net()
-    run = treadle.fit(
-        model,
-        classify,
-        labelled(200, 8) if several else Augmented(),
-        valid=labelled(50, 8),
-        optimizer=torch.optim.AdamW(model.parameters(), 0.01),
-        batch_size=16,
-        steps=STEPS,
-        schedule=treadle.Cosine(10),
-        average=0.9,
-        log=7,
-        seed=0,
-        compile=compile,
-        run=folder,
-        device="cpu",
-        hooks=[] if several else [tell],
-        sinks=lambda row: several and stepping.set(),
-        quiet=True,
-    )
+    data = labelled(200, 8) if several else Augmented()
+    watching = {"hooks": [] if several else [tell], "sinks": lambda row: several and stepping.set()}
+    run, _ = fit_noisy(data, run=folder, steps=STEPS, compile=compile, **watching)
     assert bool(run.plan["updates"]["optimizer"]["compile_from"]) == compile
 
 
