@@ -16,7 +16,7 @@ import treadle
 from treadle.engine import foreign
 from treadle.engine.keywords import Keywords
 
-PAGE = (Path(__file__).parents[2] / "docs/moving.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/how-to/migrate.md").read_text()
 
 
 @pytest.mark.parametrize(

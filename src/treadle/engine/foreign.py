@@ -1,4 +1,4 @@
-"""Ours for the keywords of other trainers. Errors quote these tables, and docs/moving.md lists them."""
+"""Ours for the keywords of other trainers. Errors quote these tables, and docs/how-to/migrate.md lists them."""
 
 TRAINER = {
     ("output_dir", "resume_from_checkpoint"): "`run=`: the same call on the same folder continues",
