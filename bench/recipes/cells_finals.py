@@ -2,7 +2,7 @@
 
 python -m bench.recipes.cells_finals FOLDER
 
-There are three searches, and each cell that is compared is retrained by `cells train`. The same command continues.
+There is a search for each seed, and each cell that is compared is retrained by `cells train`. The same command continues.
 """
 
 from dataclasses import replace
@@ -109,7 +109,7 @@ def main(options):
         results = pool.for_each_seed(one_seed)
     rows = []
     for name in results[0]:
-        for seed, (runs, seconds) in zip(experiment.SEEDS, (result[name] for result in results), strict=True):
+        for seed, (runs, seconds) in enumerate(result[name] for result in results):
             means = (fmean(run[key] for run in runs) for key in ("valid", "test"))
             each = ", ".join(f"{run['test']:.2f}" for run in runs)
             rows.append((name, seed, round(fmean(run["parameters"] for run in runs)), *means, each, seconds))

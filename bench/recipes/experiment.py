@@ -13,14 +13,13 @@ import torch
 import treadle
 from treadle.recipes.finals import RESULTS
 
-SEEDS = (0, 1, 2)
 RETRAINING_SEEDS = (100, 101, 102)
 
 
 def arguments(description, **defaults):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    common = {"data": "cifar10", "device": "cpu", "processes": 2, "image_size": 16, "valid_size": 2000}
+    common = {"data": "cifar10", "device": "cpu", "processes": 2, "image_size": 16, "valid_size": 2000, "seeds": 3}
     for name, value in (common | defaults).items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(value), default=value, help=f"default: {value}")
     return parser.parse_args()
@@ -47,8 +46,8 @@ class Pool(ProcessPoolExecutor):
         return self._started[run]
 
     def for_each_seed(self, experiment):
-        with ThreadPoolExecutor(len(SEEDS)) as threads:
-            return list(threads.map(lambda seed: experiment(self, self._options, seed), SEEDS))
+        with ThreadPoolExecutor(len(seeds := range(self._options.seeds))) as threads:
+            return list(threads.map(lambda seed: experiment(self, self._options, seed), seeds))
 
 
 def _kept(function, options, run, *arguments):

@@ -2,7 +2,7 @@
 
 python -m bench.recipes.widths_finals FOLDER
 
-For each of three seeds, it ranks the finalists of a search, and as many random paths. The same command continues.
+For each seed, it ranks the finalists of a search, and as many random paths. The same command continues.
 """
 
 from itertools import combinations, count
@@ -93,7 +93,7 @@ def main(options):
             truth = accuracies.mean(1)
             scores = -np.arange(len(finalists)), -np.array(losses), [each["MACs"] for each in finalists]
             own.append([*(spearmanr(score, truth).statistic for score in scores), ceiling(accuracies)])
-        rows += [(name, seed, *row) for seed, row in zip(experiment.SEEDS, own, strict=True)]
+        rows += [(name, seed, *row) for seed, row in enumerate(own)]
         rows.append((name, "mean", *np.mean(own, 0)))
     header = ["paths", "seed", "short trainings", "supernet", "MACs", "ceiling"]
     show("Rank correlation with the mean of three retrainings", header, rows, options.device)
@@ -110,7 +110,7 @@ def main(options):
     paths["the mean of random paths"] = [result["random"][2].mean() for result in results]
     show(
         "Test accuracy, %",
-        ["path", *experiment.SEEDS, "mean"],
+        ["path", *range(options.seeds), "mean"],
         [(n, *a, fmean(a)) for n, a in paths.items()],
         options.device,
     )
