@@ -8,11 +8,18 @@ import pytest
 
 import treadle
 from treadle import vision
+from treadle.engine.keywords import Keywords
 
 TOP = Path(__file__).parents[1]
 MANUAL = sorted((TOP / "docs").rglob("*.md"))
 PAGES = [TOP / "README.md", TOP / "bench/README.md", *MANUAL]
 LINKING = [*PAGES, TOP / "CHANGELOG.md"]
+SEARCHED = (
+    "gradient accumulation, mixed precision, autocast, LoRA, gradient clipping, early stopping, warmup, EMA, "
+    "learning rate scheduler, checkpoint, resume, preemption, DDP, FSDP, multi-GPU, torchrun, torch.compile, "
+    "gradient checkpointing, out of memory, DataLoader, reproducibility, callback, hyperparameter sweep, "
+    "transfer learning, pruning, ONNX, TensorBoard, SLURM"
+)
 
 
 def path(page):
@@ -36,9 +43,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def anchors(page):
+def headings(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall("^#+ (.*)", prose, re.M)}
+    return re.findall("^#+ (.*)", prose, re.MULTILINE)
+
+
+def anchors(page):
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings(page)}
 
 
 @pytest.mark.parametrize("page", LINKING, ids=path)
@@ -47,8 +58,20 @@ def test_links_lead_to_headings(page):
     assert [link for link in links if link[1] not in anchors(page.parent / (link[0] or page.name))] == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page for page in MANUAL if f"({path(page)})" not in PAGES[0].read_text()] == []
+def test_the_index_lists_every_page():
+    index = TOP / "docs/README.md"
+    links = {index.parent / target for target in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert set(MANUAL) - links == {index}
+
+
+def test_the_usual_words_of_pytorch_users_are_in_headings():
+    titles = " ".join(title for page in MANUAL for title in headings(page)).lower()
+    assert [term for term in SEARCHED.split(", ") if not re.search(rf"\b{re.escape(term.lower())}", titles)] == []
+
+
+def test_the_reference_has_every_keyword_of_fit():
+    cells = re.findall(r"^\| (`.*?) \|", (TOP / "docs/reference/fit.md").read_text(), re.MULTILINE)
+    assert sorted(re.findall(r"\w+", " ".join(cells))) == sorted(Keywords.__annotations__)
 
 
 def test_the_reference_has_every_public_name_with_its_signature():
