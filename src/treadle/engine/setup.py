@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from treadle.data.adapters import Nothing, Zip, as_source
-from treadle.data.base import Reading, Source
+from treadle.data.base import Reading
 from treadle.data.feed import Feed
 from treadle.data.rng import StepSeeds, fork_rng
 from treadle.display.console import Console
@@ -107,11 +107,10 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     learning_rates = LearningRates(options.schedule, state.optimizers, state.schedulers)
     exits.callback(learning_rates.restore)
     best = Best(options.best, options.patience, context.say)
-    record = _record(
-        context, options, folder, origin, progress, state, loss, feed.source, valid, learning_rates, best, plan
-    )
+    experiment = Experiment(options, state, loss, feed.source, valid, learning_rates, best, progress, plan)
+    record = Record(context, experiment, origin, folder)
     exits.enter_context(warm_heap(not context.plain, state.is_sharded and device.type == "cpu"))
-    saved = find_checkpoint(context, folder, record, progress, feed, learning_rates, state)
+    saved = find_checkpoint(context, folder, record, feed)
     record.identity()  # before weights or hooks are put in the modules
 
     seeds, hooks = StepSeeds(context.seed, ranks.rank), Hooks(options.hooks, options.log, context)
@@ -148,14 +147,14 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         (PER_RANK, "body_draws"): seeds,
         (PER_RANK, "updates"): updates,
     }
-    snapshot = Snapshot(context, state, ema, stateful, progress, feed, record, plan)
+    snapshot = Snapshot(context, ema, stateful, feed, record)
     saver = Saver(
         context, progress, folder, snapshot, best, record.keep, updates.sync, partial(status.paused, "saving")
     )
     ema.spare_memory = saver.spare_memory
 
     def restore(checkpoint: Saved) -> None:
-        checkpoint.restore(context, state, ema, stateful, plan, record.identity(), progress.total, options.init)
+        checkpoint.restore(ema, stateful, record)
 
     if saved:
         restore(saved)
@@ -238,44 +237,3 @@ def _feed(data: Any, options: Options, context: Context, exits: ExitStack) -> Fe
         say=context.say,
     )
     return Feed(source, reading, options.accumulate)
-
-
-def _record(
-    context: Context,
-    options: Options,
-    folder: Folder,
-    origin: Origin,
-    progress: Progress,
-    state: State,
-    loss: Any,
-    data: Source,
-    valid: dict[str, Source],
-    learning_rates: LearningRates,
-    best: Best,
-    plan: dict[str, Any],
-) -> Record:
-    steered = options.patience is not None or any(schedule.needs_validation for schedule in learning_rates.distinct)
-    needs_total = any(schedule.needs_total for schedule in learning_rates.distinct)
-    if needs_total and progress.total is None:
-        raise UsageError("this schedule needs the run's length: give a finite steps=, or data that has a length")
-    if (steered or best.needs_validation) and not valid:
-        raise UsageError("best, patience and schedules that follow validation scores need valid=")
-    experiment = Experiment(
-        options=options,
-        state=state,
-        seed=context.seed,
-        precision=context.precision,
-        data=data,
-        valid=valid,
-        loss=loss,
-        steered=steered,
-        best_rules=list(best.rules),
-        optimizer_settings=learning_rates.on_entry,
-        schedules=learning_rates.describe(),
-        schedule_settings={name: each.describe() for name, each in learning_rates.schedules.items()},
-        needs_total=needs_total,
-        plan=plan,
-    )
-    record = Record(experiment, origin, folder, context.ranks.on_rank0, context.say)
-    record.total = progress.total
-    return record

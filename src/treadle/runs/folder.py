@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import UsageError
 from treadle.runs import checkpoints, history
@@ -22,6 +22,17 @@ OUTPUTS, CUT = "outputs", "outputs-cut"
 NOT_CONTENT = ("validation", EARLIER, ".DS_Store", "lost+found")  # a validator may start before the trainer
 UNLINKED = re.compile(r"\.(nfs|fuse_hidden|__smb)[0-9A-Fa-f]+$")
 """What mounts call a deleted file that is still open."""
+
+
+class Found(NamedTuple):
+    """A checkpoint to continue from. A rank that cannot see the folder needs no more than this."""
+
+    place: Path
+    manifest: dict[str, Any]
+    contents: dict[str, Any] | None
+    """By file. None if each rank is to check and read its own part."""
+    passed_over: bool
+    """Whether a newer one was damaged."""
 
 
 class Folder:
@@ -60,9 +71,7 @@ class Folder:
             status = read_json(path / STATUS)
         return path, existing_record(path), status
 
-    def newest(
-        self, forked: Path | None = None, sharded: bool = False, faults: dict[Path, str] | None = None
-    ) -> dict[str, Any] | None:
+    def newest(self, forked: Path | None, sharded: bool, faults: dict[Path, str]) -> Found | None:
         """The files of the newest whole checkpoint, or else of the one that is being `forked`.
 
         If it or the state is `sharded`, its contents are left for the ranks to check. `faults` are what they found.
@@ -70,31 +79,31 @@ class Folder:
         if forked and faults:
             raise checkpoints.Damaged(faults[forked])
         if forked:
-            return _found(forked, _contents(forked, sharded), False)
+            return _found(forked, sharded, False)
         assert self.path
         status = self.last_status
         checkpoints.tidy(self.path / checkpoints.FOLDER)
         places = [checkpoints.place(self.path, step) for step in reversed(checkpoints.steps(self.path))]
         start = self.path / checkpoints.FOLDER / checkpoints.START
-        damaged, self.partial = dict(faults or {}), []
+        damaged, self.partial = dict(faults), []
         for place in [each for each in places + [start] * start.exists() if each not in damaged]:
             try:
                 if checkpoints.manifest(place).get("partial"):
                     self.partial.append(place)
                     continue
-                contents = _contents(place, sharded)
+                found = _found(place, sharded, bool(damaged))
             except checkpoints.Damaged as error:
                 damaged[place] = str(error)
                 continue
             self._damaged = damaged
             if status.get("status") == "finished" and type(last := status.get("step")) is int:
                 final = checkpoints.place(self.path, last)
-                if last > checkpoints.manifest(place)["step"] and not any(final.parent.glob(f"*{final.name}*")):
+                if last > found.manifest["step"] and not any(final.parent.glob(f"*{final.name}*")):
                     raise UsageError(
                         f"{self.path} finished at step {last}, but that checkpoint is gone. "
                         f"To train on from {place.name}, give it as fork= to another run"
                     )
-            return _found(place, contents, bool(damaged))
+            return found
         if places:
             reasons = "; ".join([*damaged.values(), *(f"{place} holds weights alone" for place in self.partial)])
             raise UsageError(f"no checkpoint is whole: {reasons}. To start again, give restart=True")
@@ -168,13 +177,9 @@ class Folder:
                         self.path.rmdir()
 
 
-def _contents(place: Path, sharded: bool) -> dict[str, Any] | None:
-    return None if sharded or checkpoints.has_shards(place) else checkpoints.read(place)
-
-
-def _found(place: Path, contents: dict[str, Any] | None, passed_over: bool) -> dict[str, Any]:
-    modules = checkpoints.manifest(place)["modules"]
-    return {"place": place, "contents": contents, "modules": modules, "passed over": passed_over}
+def _found(place: Path, sharded: bool, passed_over: bool) -> Found:
+    contents = None if sharded or checkpoints.has_shards(place) else checkpoints.read(place)
+    return Found(place, checkpoints.manifest(place), contents, passed_over)
 
 
 def existing_record(path: Path) -> dict[str, Any]:

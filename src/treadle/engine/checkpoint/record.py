@@ -1,7 +1,7 @@
 """run.json: the run's settings, and the check that a continued run is still the same one."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from types import FrameType
@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.catalog.repeats import LIMITS, SAME_NAME, SPELLINGS, TRIGGERS, repeats
 from treadle.data.base import Source
-from treadle.engine.best import DEFAULT
+from treadle.engine.best import DEFAULT, Best
 from treadle.engine.checkpoint import code
 from treadle.engine.checkpoint.changes import (
     MOST_NAMED,
@@ -28,6 +28,8 @@ from treadle.engine.checkpoint.loop_body import callers_frame
 from treadle.engine.checkpoint.origin import Origin
 from treadle.engine.checkpoint.program import INIT, Program
 from treadle.engine.checkpoint.weights import WEIGHTS
+from treadle.engine.context import Context, Progress
+from treadle.engine.learning_rates import LearningRates
 from treadle.engine.options import Options, listed
 from treadle.engine.state import State
 from treadle.errors import UsageError
@@ -39,23 +41,8 @@ from treadle.runs.run import FORMAT, RECORD
 
 IDENTITY_VERSION = 2
 COMPARED = ("accumulate", "shuffle", "average", "patience", "valid_batches")
-NOT_SHOWN = (
-    "run",
-    "restart",
-    "fork",
-    "dry_run",
-    "valid",
-    "score",
-    "hooks",
-    "sinks",
-    "config",
-    "notes",
-    "allow",
-    "quiet",
-    "profile",
-    "collate",
-    "loss",
-)
+NOT_SHOWN = {"valid", "score", "collate", "hooks", "sinks", "config", "notes"}  # code, data, or sections of their own
+NOT_SHOWN |= {"run", "restart", "fork", "dry_run", "allow", "quiet", "profile"}  # of one call, and not of the run
 BATCHING = ("batch_size", "data", "seed", "shuffle")
 KEEP = 2
 
@@ -66,37 +53,38 @@ class Experiment:
 
     options: Options
     state: State
-    seed: int
-    precision: str
+    loss: Any
+    """`loss(model, batch)`, or None in a Loop that did not declare one."""
     data: Source
     valid: dict[str, Source]
     """By the prefix of their scores: "" or "NAME/"."""
-    loss: Any
-    """`loss(model, batch)`, or None in a Loop that did not declare one."""
-    steered: bool
-    """Whether validation scores steer the training."""
-    best_rules: list[str]
-    optimizer_settings: dict[str, list[dict[str, Any]]]
-    schedules: dict[str, Any]
-    schedule_settings: dict[str, Any]
-    needs_total: bool
+    rates: LearningRates
+    best: Best
+    progress: Progress
     plan: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.needs_total and self.progress.total is None:
+            raise UsageError("this schedule needs the run's length: give a finite steps=, or data that has a length")
+        if (self.steered or self.best.needs_validation) and not self.valid:
+            raise UsageError("best, patience and schedules that follow validation scores need valid=")
+
+    @property
+    def needs_total(self) -> bool:
+        return any(schedule.needs_total for schedule in self.rates.distinct)
+
+    @property
+    def steered(self) -> bool:
+        """Whether validation scores steer the training."""
+        return self.options.patience is not None or any(schedule.needs_validation for schedule in self.rates.distinct)
 
 
 class Record:
-    def __init__(
-        self,
-        experiment: Experiment,
-        origin: Origin,
-        folder: Folder,
-        on_rank0: Callable[[Callable[[], Any]], Any],
-        say: Callable[[str], None],
-    ) -> None:
-        self.origin, previous = origin, origin.previous
-        self._experiment, self._previous, self._folder, self._say = experiment, previous, folder, say
-        options, loss, self._on_rank0 = experiment.options, experiment.loss, on_rank0
-        self.total: int | None = None
-        """The run's length, which is set before `identity` is first called."""
+    def __init__(self, context: Context, experiment: Experiment, origin: Origin, folder: Folder) -> None:
+        self.experiment, self.origin, self._context, self._folder = experiment, origin, context, folder
+        options, previous, on_rank0 = experiment.options, origin.previous, context.ranks.on_rank0
+        self._schedules = experiment.rates.describe()
+        self._schedule_settings = {name: each.describe() for name, each in experiment.rates.schedules.items()}
         self.keep: Any = options.keep or previous.get("settings", {}).get("keep", KEEP)
         config = as_json({} if options.config is None else options.config)
         self._config = masked(config)
@@ -115,8 +103,8 @@ class Record:
             self._clip = {names.get(key, key): clip for key, clip in options.clip.items() if clip is not None} or None
         facts = {name: getattr(options, name) for name in COMPARED} | {
             "clip": self._clip,
-            "seed": experiment.seed,
-            "precision": experiment.precision,
+            "seed": context.seed,
+            "precision": context.precision,
             "batch_size": options.batch_size if experiment.data.batch_size is None else None,
             "init": None if options.init is None else name_of_init(options.init),
             "config": self._config,
@@ -131,7 +119,7 @@ class Record:
             frame = callers_frame()
             facts["data"] = on_rank0(experiment.data.describe)  # each rank may hold a shard of its own
             facts["valid"] = {name[:-1] or "data": on_rank0(each.describe) for name, each in experiment.valid.items()}
-            self._of_program = on_rank0(lambda: self._read_program(loss, frame))
+            self._of_program = on_rank0(lambda: self._read_program(frame))
         self._facts = flat(facts)
         self._identity: Identity | None = {} if options.run is False else None
         self._losses: dict[str, list[str]] = {}
@@ -139,18 +127,19 @@ class Record:
         self._updates: dict[str, Any] = {}
         self._provenance: dict[str, Any] = {}
 
-    def _read_program(self, loss: Any, frame: FrameType | None) -> Identity:
-        experiment = self._experiment
+    def _read_program(self, frame: FrameType | None) -> Identity:
+        experiment, loss = self.experiment, self.experiment.loss
         sources = {"data": [experiment.data], "valid": list(experiment.valid.values())}
         self._program = Program(experiment.state, experiment.options, loss, frame, self._earlier, sources)
         return self._program.facts | ({} if loss is None else {"loss": code.summary(loss)})
 
     def identity(self) -> Identity:
-        experiment = self._experiment
+        """It is settled at the first call, which must follow that of the run's length."""
         if self._identity is None:
-            schedules = experiment.schedules | {"schedule.steps": self.total if experiment.needs_total else None}
-            self._identity = self._facts | of_state(experiment.state, experiment.optimizer_settings) | flat(schedules)
-            self._identity |= self._of_program
+            experiment = self.experiment
+            steps = {"schedule.steps": experiment.progress.total if experiment.needs_total else None}
+            self._identity = self._facts | of_state(experiment.state, experiment.rates.on_entry)
+            self._identity |= flat(self._schedules | steps) | self._of_program
         return self._identity
 
     def same_batches(self, earlier: Identity) -> bool:
@@ -161,38 +150,38 @@ class Record:
 
         `of_base` names the weights of an adapter's base, which are checked in full when they are restored.
         """
-        options = self._experiment.options
+        options, total, previous = self.experiment.options, self.experiment.progress.total, self.origin.previous
         changes = differences(shared["identity"] if self.origin.checkpoint else self._earlier, self.identity())
         same_limit = tuple(shared["limit"]) == (options.epochs or math.inf, options.steps or math.inf)
         self._running = set(shared.get("record", {}).get("running", ()))
         for key in self._excused(changes) | {WEIGHTS + name for name in of_base}:
             changes.pop(key, None)
-        handed_back = shared.get("ending") and (same_limit or shared["step"] >= (self.total or math.inf))
-        accepted = [] if handed_back or self._experiment.steered else ["score"]
-        if shared["follows_progress"] and self._previous["total"] != self.total:
-            changes["schedule.steps"] = (self._previous["total"], self.total)
+        handed_back = shared.get("ending") and (same_limit or shared["step"] >= (total or math.inf))
+        accepted = [] if handed_back or self.experiment.steered else ["score"]
+        if shared["follows_progress"] and previous["total"] != total:
+            changes["schedule.steps"] = (previous["total"], total)
         if same_limit and any(key.startswith((*BATCHING, "accumulate")) for key in changes):
             changes.pop("schedule.steps", None)  # it only follows from them
-        rules = self._previous["settings"]["best"]
-        old, new = sorted(listed(DEFAULT if rules is None else rules)), sorted(self._experiment.best_rules)
+        rules = previous["settings"]["best"]
+        old, new = sorted(listed(DEFAULT if rules is None else rules)), sorted(self.experiment.best.rules)
         if has_best and old != new:  # the old rule's checkpoint would go, and a new rule has not seen the past
             changes["best"] = (old, new)
         for name, done in (("steps", shared["step"]), ("epochs", shared["epoch"])):
-            limit, before = getattr(options, name), self._previous["settings"][name]
+            limit, before = getattr(options, name), previous["settings"][name]
             if limit is not None and limit < done and as_json(limit) != before:
                 changes[name] = (before, limit)
         if self.origin.checkpoint:
             self._note_fork(changes)
         else:
             refuse_unless_allowed(changes, [*options.allow, *accepted], self._name)
-            self._losses = self._previous["losses"]
+            self._losses = previous["losses"]
         for key, (was, now) in list(changes.items())[:MOST_NAMED]:
-            self._say(f"Continuing with a change: {described(key, was, now)}.")
+            self._context.say(f"Continuing with a change: {described(key, was, now)}.")
         for rule in sorted(set(new) - set(old)):
-            self._say(f"The best by {rule} counts from step {shared['step'] + 1}.")
+            self._context.say(f"The best by {rule} counts from step {shared['step'] + 1}.")
 
     def _note_fork(self, changes: dict[str, tuple[Any, Any]]) -> None:
-        if self._experiment.options.init is not None and changes.keys() & {"init", INIT}:
+        if self.experiment.options.init is not None and changes.keys() & {"init", INIT}:
             raise UsageError("a fork continues from its parent's weights, so it cannot have another init")
         for key in ("init", INIT):
             changes.pop(key, None)
@@ -200,56 +189,49 @@ class Record:
 
     def _excused(self, changes: dict[str, tuple[Any, Any]]) -> set[str]:
         """The changes in the program that are none, or that only repeat one which is allowed by another name."""
-        allowed = {key: pair for key, pair in changes.items() if is_allowed(key, self._experiment.options.allow)}
+        allowed = {key: pair for key, pair in changes.items() if is_allowed(key, self.experiment.options.allow)}
         pairs = [pair for pair in allowed.values() if not isinstance(pair[0], bool)]
         excused = {key for key in changes.keys() - allowed.keys() if key.startswith(PROGRAM) and changes[key] in pairs}
         program, running = self._program, self._running & changes.keys()
         if running:
-            excused |= self._on_rank0(lambda: program and set(filter(program.may_drift, running)))
+            excused |= self._context.ranks.on_rank0(lambda: program and set(filter(program.may_drift, running)))
         if "init" in changes and self._of_program.get(INIT, "") == self._earlier.get(INIT):  # it has only moved
             excused.add("init")
         for name, keyword in self._repeats.items():
             was = changes.get(f"config.{name}", [None])[0]
-            if keyword not in LIMITS or was in (None, self._previous["settings"][keyword]):  # it did so then, too
+            if keyword not in LIMITS or was in (None, self.origin.previous["settings"][keyword]):  # it did so then, too
                 excused.add(f"config.{name}")
         return excused
 
     def use_loss(self, optimizer_name: str, loss: Any) -> None:
         """At each first use of a loss in a Loop. An optimizer's first in this process is checked."""
-        options = self._experiment.options
-        if self._experiment.loss is not None or options.run is False:
+        options = self.experiment.options
+        if self.experiment.loss is not None or options.run is False:
             return
-        name, new, program = optimizer_name, code.summary(loss), self._program
-        known, first = self._losses.setdefault(name, []), name not in self._used
-        self._used.add(name)
-        if (
-            first
-            and known
-            and self._on_rank0(lambda: program and code.is_own(loss) and program.contradicts(known, new))
-        ):
-            refuse_unless_allowed(
-                {f"loss.{name}": (known[-1], code.digest(loss))}, options.allow, self._name, stored=True
-            )
+        new, program, on_rank0 = code.summary(loss), self._program, self._context.ranks.on_rank0
+        known, first = self._losses.setdefault(optimizer_name, []), optimizer_name not in self._used
+        self._used.add(optimizer_name)
+        if first and known and on_rank0(lambda: program and code.is_own(loss) and program.contradicts(known, new)):
+            change = {f"loss.{optimizer_name}": (known[-1], code.digest(loss))}
+            refuse_unless_allowed(change, options.allow, self._name, stored=True)
         if new not in known:
             known.append(new)
             self.write()
 
     def write(self, updates: dict[str, Any] | None = None) -> None:
         """`updates` is how each optimizer's update is planned. None keeps the last."""
-        experiment, options, plan = self._experiment, self._experiment.options, self._experiment.plan
+        experiment, options, plan = self.experiment, self.experiment.options, self.experiment.plan
         self._updates = self._updates if updates is None else updates
         if not self._provenance and self._folder.path:
             self._provenance = provenance([plan["hardware"]] * plan["ranks"])
-        settings = {
-            field.name: getattr(options, field.name) for field in fields(options) if field.name not in NOT_SHOWN
-        }
+        settings = {each.name: getattr(options, each.name) for each in fields(options) if each.name not in NOT_SHOWN}
         settings |= {name: repr(settings[name]) for name in ("log", "validate", "save")}
-        settings |= {"seed": experiment.seed, "keep": self.keep, "clip": self._clip, "init": self._facts.get("init")}
-        settings["schedule"] = experiment.schedule_settings
+        settings |= {"seed": self._context.seed, "keep": self.keep, "clip": self._clip}
+        settings |= {"init": self._facts.get("init"), "schedule": self._schedule_settings}
         settings["optimizers"] = {
-            name: {"type": type(optimizer).__name__, **experiment.optimizer_settings[name][0]}
+            name: {"type": type(optimizer).__name__, **experiment.rates.on_entry[name][0]}
             for name, optimizer in experiment.state.optimizers.items()
-            if name in experiment.optimizer_settings
+            if name in experiment.rates.on_entry
         }
         # `treadle.table` makes columns of "identity", so the program's many facts and all source stand apart.
         identity = self.identity()
@@ -259,7 +241,7 @@ class Record:
             "settings": as_json(settings),
             "config": self._config,
             "notes": as_json(options.notes or {}),
-            "total": self.total,
+            "total": experiment.progress.total,
             "plan": plan | {"updates": self._updates},
             "identity_version": IDENTITY_VERSION,
             "identity": brief,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +17,12 @@ from treadle.engine.checkpoint.sharded import need_shared_folder, newest
 from treadle.engine.checkpoint.snapshot import SHARED
 from treadle.engine.context import Context, Progress, Resume, Stateful
 from treadle.engine.ema import EMA
-from treadle.engine.learning_rates import LearningRates
 from treadle.engine.options import Options
 from treadle.engine.state import State
 from treadle.errors import Changed, Diverged
 from treadle.runs import base, checkpoints
-from treadle.runs.checkpoints import EXTRA, RAW_EXTRA, START, STATE
-from treadle.runs.folder import Folder
+from treadle.runs.checkpoints import BASE, EXTRA, RAW_EXTRA, SHARD, START, STATE, file_name
+from treadle.runs.folder import Folder, Found
 from treadle.runs.plain import decode
 from treadle.runs.subclasses import is_wrapper
 from treadle.runs.weights import is_sharded, load_weights, named_weights
@@ -61,12 +59,12 @@ def plan_of(context: Context, options: Options, previous: dict[str, Any]) -> dic
 class Saved:
     """A checkpoint that has been read. What is large stays on the host until it is put in its place."""
 
-    def __init__(self, found: dict[str, Any], context: Context, state: State) -> None:
-        self.place: Path = found["place"]
-        self.passed_over: bool = found["passed over"]
-        self.is_start = self.place.name == START
-        self._contents, self._modules, ranks = found["contents"], found["modules"], context.ranks
-        self._has_shards = found.get("has shards", False)
+    def __init__(self, found: Found, context: Context, state: State) -> None:
+        self.place, self.passed_over, self.is_start = found.place, found.passed_over, found.place.name == START
+        self._context, self._state, ranks = context, state, context.ranks
+        self._contents, self._has_shards = found.contents or {}, any(map(SHARD.fullmatch, found.manifest["files"]))
+        self._bases = {name: self._contents.get(file_name(name, BASE), {}) for name in found.manifest["modules"]}
+        """For each stored module, the record of the weights that were not copied."""
         stored, parameters = self._contents.pop(STATE), state.parameters()
         shared = self._with_shards(stored["shared"], parameters)
         self.shared = decode(shared, CPU if state.is_spread(context.device) else context.device)
@@ -81,18 +79,9 @@ class Saved:
     def _with_shards(self, encoded: Any, held: Mapping[str, Any] | None) -> Any:
         return checkpoints.with_shards(self.place, encoded, held, checked=True) if self._has_shards else encoded
 
-    def restore(
-        self,
-        context: Context,
-        state: State,
-        ema: EMA,
-        parts: Mapping[tuple[str, str], Stateful],
-        plan: dict[str, Any],
-        identity: dict[str, Any],
-        total: int | None,
-        init: Any,
-    ) -> None:
-        shared, contents = self.shared, self._contents
+    def restore(self, ema: EMA, parts: Mapping[tuple[str, str], Stateful], record: Record) -> None:
+        context, shared, contents, experiment = self._context, self.shared, self._contents, record.experiment
+        plan, same_length = experiment.plan, shared["total"] == experiment.progress.total
         if shared["state"]["carried"] and self.ranks != context.ranks.size:
             raise Changed(
                 f"this run carries state on {self.ranks} ranks, so it cannot continue on {context.ranks.size}"
@@ -102,15 +91,15 @@ class Saved:
             context.say(f"The update is planned again, and its last bits may differ: {', '.join(moved)}.")
         else:
             plan["threads"] = earlier["threads"]
-        stored = [name for name in state.modules if name in self._modules]
-        bases = {name: self._base(name, state.modules[name]) for name in stored}
-        for name in stored:
-            self._load_module(context, name, state.modules[name], bases[name], init)
-        changes = differences(shared["identity"], identity)
+        stored = {name: module for name, module in self._state.modules.items() if name in self._bases}
+        bases = {name: self._base(name, module) for name, module in stored.items()}
+        for name, module in stored.items():
+            self._load_module(name, module, bases[name], experiment.options.init)
+        changes = differences(shared["identity"], record.identity())
         for (scope, name), part in parts.items():
             if name in (saved := shared if scope == SHARED else self.own):  # else it is newer than the checkpoint
                 inherited = [each[name] for each in self._inherited if scope != SHARED]
-                part.load_state_dict(saved[name], Resume(changes, not moved, shared["total"] == total, inherited))
+                part.load_state_dict(saved[name], Resume(changes, not moved, same_length, inherited))
         for name in stored:
             ema.load_module(name, checkpoints.averaged(contents, name) if shared["identity"].get("average") else {})
         # Its files are mapped into memory, and its tensors may be on the device.
@@ -119,12 +108,11 @@ class Saved:
 
     def of_base(self) -> list[str]:
         """The names of the weights that were recorded and not stored."""
-        records = {name: self._contents.get(checkpoints.file_name(name, checkpoints.BASE)) for name in self._modules}
-        return [f"{name}.{key}" for name, record in records.items() if record for key in record["tensors"]]
+        return [f"{name}.{key}" for name, record in self._bases.items() for key in record.get("tensors", ())]
 
     def _base(self, name: str, module: torch.nn.Module) -> dict[str, Any]:
         """The weights that were recorded and not stored, which the module must have already."""
-        if not (record := self._contents.get(checkpoints.file_name(name, checkpoints.BASE))):
+        if not (record := self._bases[name]):
             return {}
         given = named_weights(module)
         if wrong := base.differing(record, given):
@@ -135,15 +123,13 @@ class Saved:
             )
         return base.base_weights(record, given, wrong)
 
-    def _load_module(
-        self, context: Context, name: str, module: torch.nn.Module, of_base: dict[str, Any], init: Any
-    ) -> None:
+    def _load_module(self, name: str, module: torch.nn.Module, of_base: dict[str, Any], init: Any) -> None:
         given, contents = named_weights(module), self._contents
-        for file in contents.keys() & {checkpoints.file_name(name, suffix) for suffix in (EXTRA, RAW_EXTRA)}:
+        for file in contents.keys() & {file_name(name, suffix) for suffix in (EXTRA, RAW_EXTRA)}:
             contents[file] = self._with_shards(contents[file], given)
         saved = checkpoints.weights(contents, name, raw=True)
         if self.is_start and init is None and _differ(given, saved):
-            context.say(
+            self._context.say(
                 f"The weights of {name!r} are replaced by those that this run began with. "
                 "To start from the ones given, use another folder."
             )
@@ -154,43 +140,29 @@ class Saved:
 
 def _differ(given: dict[str, Any], saved: dict[str, Any]) -> bool:
     dense = [key for key, value in saved.items() if getattr(value, "layout", None) == torch.strided and key in given]
-    return any(
-        not (
-            is_lazy(given[key])
-            or is_wrapper(given[key])
-            or is_wrapper(saved[key])
-            or torch.equal(given[key].cpu(), saved[key])
-        )
-        for key in dense
-    )
+    plain = [key for key in dense if not (is_lazy(given[key]) or is_wrapper(given[key]) or is_wrapper(saved[key]))]
+    return not all(torch.equal(given[key].cpu(), saved[key]) for key in plain)
 
 
-def find_checkpoint(
-    context: Context,
-    folder: Folder,
-    record: Record,
-    progress: Progress,
-    feed: Feed,
-    learning_rates: LearningRates,
-    state: State,
-) -> Saved | None:
+def find_checkpoint(context: Context, folder: Folder, record: Record, feed: Feed) -> Saved | None:
     """The checkpoint to continue from, with the data at its position. A change that is not allowed is refused.
 
     This touches none of the user's models.
     """
+    state, progress = record.experiment.state, record.experiment.progress
     if state.is_sharded and folder.run.path:
         need_shared_folder(context.ranks, folder.run.path)
     if not folder.previous or (found := newest(context.ranks, folder, state, record.origin.checkpoint)) is None:
         return None
     saved = Saved(found, context, state)
     shared = saved.shared
-    learning_rates.recall(shared["rates"])
+    record.experiment.rates.recall(shared["rates"])
     if not saved.is_start:
         progress.step, progress.epoch = shared["step"], shared["epoch"]
         progress.follows_progress, same = shared["follows_progress"], record.same_batches(shared["identity"])
         feed.load_state_dict(saved.own["feed"], same)
         same = same and shared["limit"] == progress.limit and shared["identity"]["accumulate"] == feed.accumulate
-        progress.total = record.total = shared["total"] if same else total_steps(feed, progress)
+        progress.total = shared["total"] if same else total_steps(feed, progress)
         record.refuse_changes(shared, bool(saved.own["recorder"]["best"]["found"]), saved.of_base())
     elif str(folder.last_status.get("error")).startswith(Diverged.__name__):  # the first weights may be what was mended
         context.say("The run diverged before its first checkpoint, so it starts afresh.")

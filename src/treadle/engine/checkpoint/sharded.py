@@ -16,7 +16,7 @@ from treadle.engine.state import State
 from treadle.errors import UsageError
 from treadle.runs import checkpoints
 from treadle.runs.checkpoints import SHARD
-from treadle.runs.folder import Folder
+from treadle.runs.folder import Folder, Found
 from treadle.runs.run import RECORD
 from treadle.runs.weights import is_sharded
 from treadle.trees import on_tensors
@@ -67,17 +67,16 @@ def need_shared_folder(ranks: Ranks, run: Path) -> None:
         )
 
 
-def newest(ranks: Ranks, folder: Folder, state: State, forked: Path | None) -> dict[str, Any] | None:
+def newest(ranks: Ranks, folder: Folder, state: State, forked: Path | None) -> Found | None:
     """`folder.newest` on every rank. If the checkpoint or the state is sharded, the ranks share its checking."""
     faults: dict[Path, str] = {}
     find = partial(folder.newest, forked, state.is_sharded, faults)
-    while (found := ranks.on_rank0(find)) and found["contents"] is None:
-        place = found["place"]
+    while (found := ranks.on_rank0(find)) and found.contents is None:
         if not state.is_sharded and folder.run.path:  # else what a rank cannot see would pass for damage
             need_shared_folder(ranks, folder.run.path)
-        if not (fault := next(filter(None, ranks.gather(_fault(place, ranks))), None)):
-            return found | {"contents": _contents(place, state), "has shards": checkpoints.has_shards(place)}
-        faults[place] = fault
+        if not (fault := next(filter(None, ranks.gather(_fault(found.place, ranks))), None)):
+            return found._replace(contents=_contents(found.place, state))
+        faults[found.place] = fault
     return found
 
 

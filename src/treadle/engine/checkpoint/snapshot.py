@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from torch import Tensor
 from torch.nn.parameter import Parameter
 
@@ -13,9 +14,8 @@ from treadle.engine.checkpoint.copies import SAFE_TYPES, Copies, is_safe
 from treadle.engine.checkpoint.finite import count_non_finite
 from treadle.engine.checkpoint.pretrained import Pretrained
 from treadle.engine.checkpoint.record import Record
-from treadle.engine.context import Context, Progress, Stateful
+from treadle.engine.context import Context, Stateful
 from treadle.engine.ema import EMA
-from treadle.engine.state import State
 from treadle.engine.state_io import unsavable_named
 from treadle.errors import Diverged
 from treadle.runs.checkpoints import EXTRA, FROZEN, RAW, RAW_EXTRA, TRAINED, WEIGHTS, file_name, shard_name
@@ -28,23 +28,15 @@ LARGE_FROZEN = 4 << 20
 
 class Snapshot:
     def __init__(
-        self,
-        context: Context,
-        state: State,
-        ema: EMA,
-        parts: Mapping[tuple[str, str], Stateful],
-        progress: Progress,
-        feed: Feed,
-        record: Record,
-        plan: dict[str, Any],
+        self, context: Context, ema: EMA, parts: Mapping[tuple[str, str], Stateful], feed: Feed, record: Record
     ) -> None:
-        self._ranks, self._say, self._state, self._ema, self._parts = context.ranks, context.say, state, ema, parts
-        self._progress, self._feed, self._record, self._plan = progress, feed, record, plan
+        self._ranks, self._say, self._ema, self._parts, self._feed = context.ranks, context.say, ema, parts, feed
+        self._record, self._state, self._progress = record, record.experiment.state, record.experiment.progress
         self._frozen: dict[str, Any] = {}  # marks of the frozen files in the newest checkpoint
         self._pretrained: dict[str, Pretrained] = {}
         self._frozen_shards: dict[str, tuple[dict[str, Any], list[str]]] = {}  # their markers, and this rank's files
-        self.copies, self.is_sharded = Copies(self._ranks.rank, self._ranks.size), state.is_sharded
-        self._masks, self._finite_at = count_non_finite(state), 0  # a mask may hold infinities from the start
+        self.copies, self.is_sharded = Copies(self._ranks.rank, self._ranks.size), self._state.is_sharded
+        self._masks, self._finite_at = count_non_finite(self._state), 0  # a mask may hold infinities from the start
 
     def check_finite(self) -> None:
         step, first = self._progress.step, self._finite_at + 1
@@ -56,7 +48,7 @@ class Snapshot:
 
     def state(self, notes: dict[str, Any]) -> dict[str, Any]:
         """All but the weights."""
-        shared = self._progress.state_dict() | notes | {"plan": self._plan}
+        shared = self._progress.state_dict() | notes | {"plan": self._record.experiment.plan}
         shared |= {"identity": self._record.identity(), "record": self._record.state_dict()}
         own = {"feed": self._feed.state_dict()}
         for (scope, name), part in self._parts.items():
@@ -187,8 +179,6 @@ def _whole_places(markers: dict[str, Any]) -> dict[str, str]:
 
 
 def _same_keys(file: Path, frozen: dict[str, Tensor]) -> bool:
-    from safetensors import safe_open
-
     if not file.exists():
         return False
     with safe_open(file, "pt") as stored:
