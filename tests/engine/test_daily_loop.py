@@ -287,6 +287,18 @@ def test_a_dry_run_puts_back_all_that_a_checkpoint_would_hold(no_trace):
     assert state["nested"][0] is array and rows[7] is row and not np.any([array, row, model.array])
 
 
+def test_a_dry_run_puts_back_a_loss_that_is_a_module(no_trace):
+    class Annealed(torch.nn.Module):
+        calls = 0
+
+        def forward(self, model, batch):
+            self.calls += 1
+            return loss(model, batch)
+
+    train("run", loss=(annealed := Annealed()), dry_run=True)
+    assert annealed.calls == 0
+
+
 def test_a_dry_run_finds_what_would_not_resume(no_trace):
     class Forgetful(Counter):
         def load_state_dict(self, state):

@@ -4,6 +4,8 @@ import math
 import os
 import shutil
 from collections import defaultdict
+from dataclasses import dataclass, replace
+from enum import Enum, Flag
 from functools import partial
 from pathlib import Path
 
@@ -301,3 +303,60 @@ def test_validating_an_average_in_the_checkpoints_buffers_changes_nothing():
 
     assert_identical(saved := go("run"), go(False))
     torch.testing.assert_close(saved[2].weights(), saved[0].state_dict(), rtol=0, atol=0)
+
+
+Phase, Parts = Enum("Phase", ["WARM", "MAIN"]), Flag("Parts", ["HEAD", "BODY"])
+
+
+@dataclass(frozen=True)
+class Level:
+    value: int = 0
+
+
+@dataclass(slots=True)
+class Tally:
+    value: int = 0
+
+
+GROUND = Level()
+
+
+@pytest.mark.parametrize("same_objects", [False, True])
+@pytest.mark.parametrize("stops", [[2, 4], [-3], [1, -5]])
+def test_a_module_may_hold_dataclasses_enums_and_nested_containers(stops, same_objects):
+    def build():
+        model = net()
+        model.phase, model.level, model.tally, model.late = Phase.WARM, GROUND, Tally(), None
+        model.inside = {"tallies": [Tally()], "steps": [], "sum": torch.zeros(())}
+        return model
+
+    def go(hook):
+        def edit(step):
+            if step.number == 2:
+                model.phase, model.late = Phase.MAIN, Level(7)
+            model.level = replace(model.level, value=model.level.value + 1)
+            model.tally.value += 1
+            model.inside["tallies"][0].value += 1
+            model.inside["steps"].append(step.number)
+            model.inside["sum"] += 1
+
+        model = kept if same_objects else build()
+        return train("run", model=model, steps=6, hooks=[edit, hook])[0]
+
+    kept = build()
+    model = interrupted(go, stops)
+    assert (model.phase, model.level, model.tally, model.late) == (Phase.MAIN, Level(6), Tally(6), Level(7))
+    assert model.inside == {"tallies": [Tally(6)], "steps": [1, 2, 3, 4, 5, 6], "sum": 6}
+    assert (Phase.WARM.name, GROUND) == ("WARM", Level(0))
+
+
+def test_flags_and_dataclasses_with_slots_come_back():
+    def go(hook):
+        def count(step):
+            tally.value += 1
+
+        state = {"tally": (tally := Tally()), "parts": [Parts(0), Parts.HEAD, Parts.HEAD | Parts.BODY]}
+        train("run", state=state, steps=4, hooks=[count, hook])
+        return tally, state["parts"]
+
+    assert interrupted(go, [2]) == (Tally(4), [Parts(0), Parts(1), Parts(3)])

@@ -46,6 +46,24 @@ def test_the_suggestion_trains_a_network():
     assert treadle.fit(model, loss, data, **keywords).metrics["valid/accuracy"] > 0.9
 
 
+def test_it_forms_batches_and_keeps_modes_as_fit_does():
+    def noting(model, batch):
+        seen.add((len(batch[1]), model.training))
+        return loss(model, batch)
+
+    def collate(rows):
+        return tuple(field[rows] for field in table())
+
+    model, seen = net().eval(), set()
+    keywords = {"batch_size": 8, "collate": collate, "drop_last": True, "keep_modes": True, "points": 10, "high": 0.01}
+    keywords["optimizer"] = torch.optim.SGD(model.parameters())
+    treadle.find_rate(model, noting, list(range(50)), **keywords)
+    assert seen == {(8, False)}
+    seen.clear()
+    treadle.find_rate(model, noting, list(range(50)), micro_batch_size=4, **keywords)
+    assert max(seen) == (4, False)
+
+
 def test_it_says_when_the_range_was_too_low_or_nothing_was_learned():
     assert "try a larger high=" in repr(bowl(1.0, high=0.1))
     assert bowl(1.0, low=3, high=5).suggestion is None

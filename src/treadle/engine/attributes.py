@@ -3,22 +3,32 @@
 import copy
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle._torch import eager
-from treadle.data.batches import fingerprint
+from treadle.data.batches import attributes_of, fingerprint
 from treadle.engine.checkpoint.source import is_library
+from treadle.engine.containers import (
+    MAX_DEPTH,
+    MOST_ITEMS,
+    SCALARS,
+    is_users_object,
+    items_of,
+    levels,
+    own_attributes,
+    refill,
+)
 from treadle.engine.context import Resume
-from treadle.engine.state_io import refill
+from treadle.runs.subclasses import loaded_class
 
-MOST_ITEMS, MAX_DEPTH = 1_000_000, 4
-OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-SCALARS = {bool, int, float, str, type(None)}
+MOST_COPIED = 1000  # items
 CONTAINERS = (list, tuple, deque, set, dict, defaultdict, OrderedDict, Counter)
 Key = tuple[str, str]  # a module's path, and the attribute's name
 
@@ -34,29 +44,29 @@ class Attributes:
     def __init__(self, modules: Callable[[], dict[str, Any]]) -> None:
         """`modules` gives every submodule by its path."""
         self._modules = modules
-        self._first = {key: (_flaw(value) or _mark(value), _kept(value)) for key, value in self._items()}
+        self._first = {key: _on_entry(value) for key, value in self._items()}
         self._saved: set[Key] = set()
 
-    def _owners(self) -> dict[str, Any]:
-        """The modules, and the objects of the user's own classes that they hold."""
-        owners = self._modules()
-        held = {
+    def _held(self) -> dict[str, Any]:
+        """The objects of the user's own classes that the modules hold. Their attributes count as a module's do."""
+        return {
             f"{path}.{name}": value
-            for path, module in owners.items()
+            for path, module in self._modules().items()
             for name, value in vars(module).items()
             if is_users_object(value)
         }
-        return held | owners
 
     def _items(self) -> Iterator[tuple[Key, Any]]:
-        for path, owner in self._owners().items():
-            yield from (((path, name), value) for name, value in vars(owner).items() if name not in OF_EVERY_MODULE)
+        for path, owner in (self._held() | self._modules()).items():
+            yield from (((path, name), value) for name, value in own_attributes(owner).items())
 
     def _changed(self) -> dict[Key, Any]:
         changed, incomplete = {}, set()
         for key, value in self._items():
-            flaw, first = _flaw(value), self._first.get(key, [None])[0]
-            if flaw is Flaw.NOT_PLAIN and first is not flaw:
+            first, kept = self._first.get(key, (None, None))
+            if value is kept and is_users_object(value) and key not in self._saved:  # only its attributes are saved
+                continue
+            if (flaw := _flaw(value)) is Flaw.NOT_PLAIN and first is not flaw:
                 incomplete.add(key[0])
             elif not flaw and (key in self._saved or _differs(value, first)):
                 changed[key] = value
@@ -73,62 +83,74 @@ class Attributes:
         self._put(state)
 
     def _put(self, values: dict[Key, Any]) -> None:
-        owners = self._owners()
-        for (path, name), value in values.items():
-            if path in owners:
-                live = vars(owners[path]).get(name)
-                shared = isinstance(value, list | dict | deque | set) and type(live) is type(value)
-                vars(owners[path])[name] = refill(live, value) if shared else value
+        for find in (self._modules, self._held):  # in turn, since a module may get another object to hold
+            owners = find()
+            for (path, name), value in values.items():
+                if path in owners:
+                    live = vars(owners[path]).get(name)
+                    shared = isinstance(value, list | dict | deque | set) and type(live) is type(value)
+                    vars(owners[path])[name] = refill(live, value) if shared else value
 
     def revert_unsaved(self) -> None:
         """After an error, so that the same objects continue as fresh ones would."""
-        unsaved, owners = self._changed().keys() - self._saved, self._owners()
+        unsaved, owners = self._changed().keys() - self._saved, self._held() | self._modules()
         self._put({key: self._first[key][1] for key in unsaved & self._first.keys()})
         for path, name in unsaved - self._first.keys():
             del vars(owners[path])[name]
 
 
-def is_users_object(value: Any) -> bool:
-    module = type(value).__module__
-    return module != "builtins" and hasattr(value, "__dict__") and not is_library(module)
-
-
-def _kept(value: Any) -> Any:
-    if type(value) is Tensor and not value.requires_grad and value.numel() <= MOST_ITEMS:
-        return value.clone()
-    return copy.copy(value) if isinstance(value, list | dict | deque | set | np.ndarray) else value
+def _on_entry(value: Any) -> tuple[Any, Any]:
+    """Its mark or flaw, and what to put back: a copy, which of a large value is shallow."""
+    if is_users_object(value):
+        return Flaw.NOT_PLAIN, value
+    flaw = _flaw(value)
+    objects = [] if flaw else [each for level in levels([value], _inside) for each in level]
+    numbers = sum(math.prod(each.shape) for each in objects if isinstance(each, Tensor | np.ndarray))
+    if objects and numbers <= MOST_ITEMS and sum(len(_inside(each)) for each in objects) <= MOST_COPIED:
+        return _mark(value), copy.deepcopy(value, {id(each): each.clone() for each in objects if type(each) is Tensor})
+    is_mutable = isinstance(value, list | dict | deque | set | np.ndarray)
+    return flaw or _mark(value), copy.copy(value) if is_mutable else value
 
 
 def _flaw(value: Any) -> Flaw | None:
-    """Why it cannot be saved. It is read level by level, which is quick for a replay buffer too."""
-    level = [value]
-    for depth in range(MAX_DEPTH + 1):
-        items, level = {id(each): each for each in level if type(each) not in SCALARS}, []
-        for item in items.values():
+    """Why it cannot be saved."""
+    for depth, level in enumerate(levels([value], _inside)):
+        for item in level:
             if (kind := type(item)) is np.ndarray:
-                if item.dtype.kind not in "biufc":
-                    return Flaw.NOT_PLAIN
-            elif _is_container(item) and len(item) <= MOST_ITEMS and depth < MAX_DEPTH:
-                level += items_of(item)
+                is_plain = item.dtype.kind in "biufc"
+            elif _is_container(kind):
+                is_plain = depth < MAX_DEPTH and (not isinstance(item, CONTAINERS) or len(item) <= MOST_ITEMS)
             elif isinstance(item, Tensor) and item.requires_grad:
                 return Flaw.ACTIVATION
-            elif not ((kind is Tensor and not item.is_meta) or isinstance(item, np.number | np.bool_)):
+            elif isinstance(item, Enum):
+                is_plain = _is_found(kind)
+            else:
+                is_plain = (kind is Tensor and not item.is_meta) or isinstance(item, np.number | np.bool_)
+            if not is_plain:
                 return Flaw.NOT_PLAIN
-        if not level:
-            break
     return None
 
 
-def _is_container(value: Any) -> bool:
-    return type(value) in CONTAINERS or (isinstance(value, tuple) and hasattr(value, "_fields"))
+@lru_cache(256)
+def _is_container(kind: type) -> bool:
+    if is_dataclass(kind):
+        return not (issubclass(kind, Mapping) or is_library(kind.__module__)) and _is_found(kind)
+    return kind in CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
 
 
-def items_of(container: Any) -> Any:
-    return [*container, *container.values()] if isinstance(container, dict) else container
+def _is_found(kind: type) -> bool:
+    """Whether a resume can make another, as it cannot of a class that is defined inside a function."""
+    return loaded_class(kind.__module__, kind.__qualname__) is kind
+
+
+def _inside(value: Any) -> Any:
+    if not _is_container(type(value)):
+        return ()
+    return items_of(value if isinstance(value, CONTAINERS) else attributes_of(value))
 
 
 def _differs(value: Any, mark: Any) -> bool:
-    return (type(mark) is list and _is_container(value) and len(items_of(value)) != len(mark)) or _mark(value) != mark
+    return (type(mark) is list and len(_inside(value)) != len(mark)) or _mark(value) != mark
 
 
 def _mark(value: Any) -> Any:
@@ -137,7 +159,7 @@ def _mark(value: Any) -> Any:
         # An edit through `.data` leaves a tensor's version alone, so it is read unless it is large.
         small = math.prod(value.shape) <= MOST_ITEMS
         return fingerprint(value) if small else (id(value), eager.version(value) if isinstance(value, Tensor) else 0)
-    if not _is_container(value):
+    if not _is_container(type(value)):
         return repr(value)
-    items = [*items_of(value)]
+    items = [*_inside(value)]
     return items if {*map(type, items)} <= SCALARS else [*map(_mark, items)]

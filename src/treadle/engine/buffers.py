@@ -1,11 +1,12 @@
 """A replay buffer is saved as one value. What it held on entry is restored in place, as all else in the state is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 
+from treadle.engine.containers import refill
 from treadle.runs.plain import SCALARS
 
 LONG = 1000  # items
@@ -34,7 +35,7 @@ def _is_container(kind: type) -> bool:
 
 
 def _objects_in(value: Any) -> list[Any]:
-    """All below it that might be edited in place, level by level."""
+    """All below it that might be edited in place, level by level. Stored runs hold `links` in this order."""
     found: list[Any] = []
     level = [value]
     for _ in range(LEVELS):
@@ -58,7 +59,7 @@ def links(buffer: Any, on_entry: dict[int, Any]) -> np.ndarray:
     return np.fromiter(map(numbers.get, map(id, _objects_in(buffer)), repeat(-1)), np.int32)
 
 
-def relinked(content: Any, numbers: np.ndarray, live: Any, refill: Callable[[Any, Any], Any]) -> Any:
+def relinked(content: Any, numbers: np.ndarray, live: Any) -> Any:
     """The content, with the objects of `live` in place of their saved copies."""
     own = [*distinct_in(live).values()]
     pairs = zip(_objects_in(content), numbers.tolist(), strict=True)

@@ -84,7 +84,7 @@ def leaving_no_trace(
     context: Context, options: Options, folder: Folder, state: State, source: Source, loss: Any
 ) -> Iterator[None]:
     with ExitStack() as exits:
-        for left in exits.enter_context(undone(list(state.originals.values()), state.values, source, loss)):
+        for left in exits.enter_context(undone(state, source, loss)):
             context.say(f"Note: the dry run cannot be undone in full: {left}.")
         for hook in options.hooks:
             if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict") and not isinstance(hook, Monitor):

@@ -11,25 +11,25 @@ from torch.optim import Optimizer
 
 from treadle.data.base import Source
 from treadle.data.generators import generators_of
-from treadle.data.rng import fork_rng, generator_state, set_generator_state
-from treadle.engine.attributes import OF_EVERY_MODULE
+from treadle.data.rng import fork_rng
+from treadle.engine.containers import refill
 from treadle.engine.state import State
-from treadle.engine.state_io import put, refill, take
+from treadle.engine.state_io import put, take
 from treadle.engine.undo import restorer
 from treadle.runs.weights import is_sharded
 
 
 @contextmanager
-def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -> Iterator[list[str]]:
-    """Afterwards the modules and optimizers that are `given`, the state, the data and all generators are as before.
+def undone(state: State, source: Source, loss: Any, *others: Any) -> Iterator[list[str]]:
+    """Afterwards the state, the data, the loss, the `others` (modules and optimizers) and all generators are as before.
 
     It yields what cannot be undone, in words.
     """
     left = []
     if source.caveat:
         left.append("the data is a one-shot iterator, which this would use up: give a list of some of its batches")
-    originals = State(state).on_entry
-    parts = [*given, *originals.at.values()]
+    originals, values = state.on_entry, state.values
+    parts = [*state.originals.values(), loss, *others]
     parts += [each for path in originals.buffers for each in originals.inside[path].values()]
     modules = {inner for part in parts if isinstance(part, nn.Module) for inner in part.modules()}
     held = [value for module in modules for value in (*vars(module).values(), *module.buffers(recurse=False))]
@@ -40,10 +40,7 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
     optimizers = {part for part in parts if isinstance(part, Optimizer)}
     shared = tensors | {id(part): part for part in (*modules, *optimizers)}
     with ExitStack() as undo:
-        undo.enter_context(fork_rng())
-        for owner in (loss, source, *modules):
-            for generator in generators_of(owner).values():
-                undo.callback(set_generator_state, generator, generator_state(generator))
+        undo.enter_context(fork_rng(*(g for owner in (loss, source, *modules) for g in generators_of(owner).values())))
         undo.callback(source.load_state_dict, deepcopy(source.state_dict()))
         for tensor in tensors.values():
             if not tensor.is_leaf or is_lazy(tensor):
@@ -54,23 +51,18 @@ def undone(given: list[Any], state: dict[str, Any], source: Source, loss: Any) -
             else:
                 undo.callback(_give_back, tensor, tensor.data, tensor.grad)
                 tensor.data, tensor.grad = tensor.data.clone(), None
-        for module in modules:
-            undo.callback(refill, vars(module), dict(vars(module)))
-            for value in vars(module).values():
-                if isinstance(value, dict | list | set):  # its buffers and parameters among them
-                    undo.callback(refill, value, copy(value))
+        for value in (value for module in modules for value in vars(module).values()):
+            if isinstance(value, dict | list | set):  # a module's buffers and parameters among them
+                undo.callback(refill, value, copy(value))
         for optimizer in optimizers:
             undo.callback(refill, vars(optimizer), dict(vars(optimizer)))
             vars(optimizer).update(deepcopy(vars(optimizer), dict(shared)))
-        for name in state:
+        for name in values:
             try:
-                undo.callback(put, deepcopy(take({name: state[name]}, originals), dict(shared)), state)
+                undo.callback(put, deepcopy(take({name: values[name]}, originals), dict(shared)), values)
             except (TypeError, RuntimeError):
                 left.append(f"state[{name!r}] cannot be copied")
-        attributes = [
-            value for module in modules for name, value in vars(module).items() if name not in OF_EVERY_MODULE
-        ]
-        undo.callback(restorer([state, *attributes, *(each for each in parts if isinstance(each, list | dict))]))
+        undo.callback(restorer(modules, [each for each in parts if isinstance(each, list | dict)]))
         yield left
 
 

@@ -13,12 +13,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from treadle._torch import eager
 from treadle.data.rng import rng_restorer
-from treadle.engine.attributes import OF_EVERY_MODULE
 from treadle.engine.backend.device import is_spread
+from treadle.engine.containers import refill
 from treadle.engine.context import Resume
 from treadle.engine.fsdp import refuse_unless_fsdp
 from treadle.engine.modes import holds_trained, is_pretrained, left_in_eval, modes_kept, with_modes
-from treadle.engine.state_io import Originals, everything, load_optimizer, put, refill, take, to_device_of
+from treadle.engine.state_io import Originals, everything, load_optimizer, put, take, to_device_of
 from treadle.engine.undo import put_back, restorer
 from treadle.errors import UsageError
 from treadle.metrics.values import Carry, Values
@@ -80,6 +80,10 @@ class State:
         inside = {key: p for name, module in self.modules.items() for key, p in module.named_parameters(name)}
         return inside | {name: tensor for name, tensor in own.items() if tensor.requires_grad}
 
+    def _tensors(self) -> dict[str, Tensor]:
+        """All that an optimizer may be given."""
+        return self.of_type(Tensor) | self.parameters()
+
     def trained(self) -> list[Tensor]:
         """The optimizers' parameters. Without an optimizer, all that require grad."""
         if not (optimizers := self.optimizers):
@@ -113,7 +117,7 @@ class State:
                 f"the optimizer {name!r} was put in the state during the run, so a resume could not make it again. "
                 "Put each optimizer there under a name of its own, before the loop"
             )
-        known = set((self.of_type(Tensor) | self.parameters()).values())
+        known = set(self._tensors().values())
         if strays := sum(p not in known for group in optimizer.param_groups for p in group["params"]):
             raise UsageError(
                 f"{strays} parameters of {name!r} are in no module or tensor of the state, so they would not be saved. "
@@ -129,12 +133,8 @@ class State:
             if not is_spread(module) and (named or all(parameter.is_cpu for parameter in module.parameters())):
                 module.to(device)
         for _, tensor in everything(self.values, in_buffers=device.type != "cpu"):
-            if (
-                isinstance(tensor, Tensor)
-                and tensor.device != device
-                and (named or tensor.is_cpu)
-                and not is_sharded(tensor)
-            ):
+            is_elsewhere = isinstance(tensor, Tensor) and tensor.device != device and not is_sharded(tensor)
+            if is_elsewhere and (named or tensor.is_cpu):
                 tensor.data = tensor.data.to(device)
         for optimizer in self.optimizers.values():
             for parameter, own in optimizer.state.items():
@@ -187,17 +187,13 @@ class State:
     def snapshot(self) -> Callable[[], None]:
         """Returns what undoes a forward pass: to the modules, the state's other values, and the RNG."""
         parts, restore_rng = list(self.submodules().values()), rng_restorer()
-        attributes = [dict(vars(part)) for part in parts]
-        held = [value for own in attributes for name, value in own.items() if name not in OF_EVERY_MODULE]
-        restore_held = restorer([self.values, *held, *(p for part in parts for p in part.parameters(recurse=False))])
+        restore_held = restorer(parts, [self.values, *(p for part in parts for p in part.parameters(recurse=False))])
         buffers = [(part, *named) for part in parts for named in part.named_buffers(recurse=False)]
         copies = [(part, name, each, each.detach().clone()) for part, name, each in buffers if not is_lazy(each)]
 
         def undo() -> None:
             restore_rng()
             restore_held()
-            for part, own in zip(parts, attributes, strict=True):
-                refill(vars(part), own)
             for part, name, buffer, copy in copies:
                 setattr(part, name, put_back(buffer, copy))
 
@@ -205,7 +201,7 @@ class State:
 
     def state_dict(self) -> dict[str, Any]:
         flags = {key: flag for key, flag in self._flags().items() if flag != self._flags_on_entry.get(key)}
-        names, added = {tensor: key for key, tensor in (self.of_type(Tensor) | self.parameters()).items()}, {}
+        names, added = {tensor: key for key, tensor in self._tensors().items()}, {}
         for name, optimizer in self.optimizers.items():
             groups = optimizer.param_groups[self._groups.get(name, 0) :]
             if groups or self.originals.get(name) is not optimizer:
@@ -225,7 +221,7 @@ class State:
         self.carried = state["carried"]
         self.in_eval = {key: part for key, part in self.in_eval.items() if key in state.get("in_eval", ())}
         self._shapes = {key: shape for key, shape in self._shapes.items() if key not in state["reshaped"]}
-        parts, known = self.submodules(), self.of_type(Tensor) | self.parameters()
+        parts, known = self.submodules(), self._tensors()
         for key, parameter in self.parameters().items():
             parameter.requires_grad = state["flags"].get(key, parameter.requires_grad)
         for key, part in parts.items():
@@ -237,9 +233,7 @@ class State:
                 setattr(parts[owner], key, refill(getattr(parts[owner], key), buffer))
         for name, optimizer in self.optimizers.items():
             optimizer.state.clear()
-            replaced = any(
-                key.startswith(f"{name}.") and key.endswith((".type", ".parameters")) for key in resume.changes
-            )
+            replaced = any(k.startswith(f"{name}.") and k.endswith((".type", ".parameters")) for k in resume.changes)
             if name in state["optimizers"] and not replaced:
                 added = [[known[key] for key in group] for group in state["added"][name]]
                 load_optimizer(name, optimizer, state["optimizers"][name], added)

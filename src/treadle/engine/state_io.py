@@ -3,21 +3,20 @@
 import dataclasses
 import inspect
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from enum import Enum
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from treadle.data.batches import attributes_of
 from treadle.data.rng import GENERATORS, generator_state, set_generator_state
 from treadle.engine import buffers
+from treadle.engine.containers import refill
 from treadle.errors import UsageError
 from treadle.runs.plain import FACTORIES, MAX_DEPTH, NAMESPACES, SCALARS, Unsavable
 from treadle.runs.weights import sharded_like
@@ -162,44 +161,19 @@ def put(saved: tuple[str, bool, Any], live: Any, name: str = "") -> Any:
             set_generator_state(live, content)
         return live
     if kind == "buffer":
-        content = buffers.relinked(content[0], content[1], live, refill)
+        content = buffers.relinked(content[0], content[1], live)
     elif kind != "value":
         makes = isinstance(live, defaultdict) and live.default_factory
         have, content = _branches(live), copy(content)
         for key, item in content.items():
-            content[key] = put(
-                item, makes() if makes and key not in have else have.get(key), _item(name or "state", key)
-            )
+            own = makes() if makes and key not in have else have.get(key)
+            content[key] = put(item, own, _item(name or "state", key))
         content = content if kind == "dict" else (list if kind == "list" else tuple)(content.values())
     if not name:  # in the state itself, what the program has added since stays
         return live.update(content)
     if isinstance(live, defaultdict) and type(content) is dict and not original:
         return defaultdict(live.default_factory, content)  # a factory that is code could not be saved
     return refill(live, content) if original else content
-
-
-def refill(live: Any, content: Any) -> Any:
-    if isinstance(live, Tensor) and isinstance(content, Tensor):
-        if live.layout not in (torch.strided, torch.sparse_coo):
-            with torch.no_grad():
-                live.resize_as_sparse_(content.to(live.device)).copy_(content)
-        elif (live.shape, live.dtype) == (content.shape, content.dtype) and 0 not in live.stride():
-            live.detach().copy_(sharded_like(live, content.detach()))
-        else:
-            live.data = content.detach().to(live.device)
-    elif isinstance(live, np.ndarray) and live.shape == np.shape(content) and live.flags.writeable:
-        live[...] = content
-    elif isinstance(live, list | deque):
-        live.clear()
-        live.extend(content)
-    elif isinstance(live, MutableMapping | set):
-        live.clear()
-        live.update(content)
-    elif not isinstance(live, Enum) and getattr(live, "__dict__", None):
-        vars(live).update(vars(content))
-    else:
-        return content
-    return live
 
 
 def is_setting(value: Any) -> bool:

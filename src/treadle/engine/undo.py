@@ -1,7 +1,7 @@
 """Undoing what a forward pass has edited in place: tensors, containers, generators and the user's objects."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import is_
 from typing import Any
 
@@ -12,24 +12,21 @@ from torch.optim import Optimizer
 
 from treadle.data.batches import NOT_DATA
 from treadle.data.rng import GENERATORS, generator_state, set_generator_state
-from treadle.engine.attributes import MAX_DEPTH, MOST_ITEMS, SCALARS, is_users_object, items_of
-from treadle.engine.state_io import refill
+from treadle.engine.containers import MOST_ITEMS, is_users_object, items_of, levels, own_attributes, refill
+from treadle.runs.weights import is_dense
 
 MOST_BYTES = 16 << 20  # a frozen backbone must not be copied at each step
 MOST_ENTERED = 1000  # nor a replay buffer walked
 
 
-def restorer(values: list[Any]) -> Callable[[], None]:
-    """Returns what puts back these values and all that they hold. Of arrays, only the smallest are copied."""
-    found: dict[int, Any] = {}
-    for _ in range(MAX_DEPTH + 1):
-        new = {id(value): value for value in values if type(value) not in SCALARS and id(value) not in found}
-        found |= new
-        values = [item for value in new.values() for item in _inside(value)]
+def restorer(modules: Collection[nn.Module], values: list[Any]) -> Callable[[], None]:
+    """Returns what puts back the modules' attributes, these values, and all inside. Only small arrays are copied."""
+    attributes = [value for module in modules for value in own_attributes(module).values()]
+    found = {id(each): each for level in levels([*values, *attributes], _inside) for each in level}
     generators = [(each, generator_state(each)) for each in found.values() if isinstance(each, GENERATORS)]
     containers = [
         (each, dict(each) if isinstance(each, dict) else list(each))
-        for each in found.values()
+        for each in (*found.values(), *map(vars, modules))
         if isinstance(each, list | dict | deque | set) and len(each) <= MOST_ITEMS
     ]
     arrays, room = [], MOST_BYTES
@@ -53,7 +50,7 @@ def put_back(live: Any, kept: Any) -> Any:
     """What is unchanged is not written to: it may be read-only, or saved for another backward pass."""
     if isinstance(live, np.ndarray):
         return live if np.array_equal(live, kept) else refill(live, kept)
-    alike = _is_dense(live) and (live.dtype, live.device) == (kept.dtype, kept.device)
+    alike = is_dense(live) and (live.dtype, live.device) == (kept.dtype, kept.device)
     return live if alike and torch.equal(live, kept) else refill(live, kept)
 
 
@@ -63,9 +60,5 @@ def _inside(value: Any) -> Any:
     return [vars(value)] if not isinstance(value, (Tensor, Optimizer, *NOT_DATA)) and is_users_object(value) else ()
 
 
-def _is_dense(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
-
-
 def _is_array(value: Any) -> bool:
-    return type(value) is np.ndarray or (_is_dense(value) and not (value.requires_grad or value.is_meta))
+    return type(value) is np.ndarray or (is_dense(value) and not (value.requires_grad or value.is_meta))

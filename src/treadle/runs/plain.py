@@ -1,12 +1,13 @@
 """State as the plain values that `torch.load(weights_only=True)` accepts, and back. No code runs either way."""
 
 import dataclasses
-import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
-from enum import Enum
+from enum import Enum, Flag
+from functools import reduce
 from itertools import repeat
+from operator import or_
 from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,7 @@ import torch
 
 from treadle.errors import UsageError
 from treadle.runs import columns
-from treadle.runs.subclasses import put_together
+from treadle.runs.subclasses import loaded_class, put_together
 
 KIND, SUBCLASS = "__kind__", "subclass"
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
@@ -156,12 +157,8 @@ def _class_of(record: Any) -> tuple[str, str, str]:
 
 
 def _record_class(of: tuple[str, str, str], fields: Any) -> Any:
-    """Only classes that the program has already loaded are used."""
     module, name, base = of
-    kind: Any = sys.modules.get(module)
-    for part in name.split("."):
-        kind = getattr(kind, "__dict__", {}).get(part)
-    if not _is_record(kind):  # as with a class that is defined inside a function
+    if not _is_record(kind := loaded_class(module, name)):  # as with a class that is defined inside a function
         if base == "enum":
             raise UsageError(f"the run holds a {module}.{name}: define that class at the top of a module")
         kind = namedtuple("Record", fields, rename=True) if base == "tuple" else SimpleNamespace
@@ -170,6 +167,8 @@ def _record_class(of: tuple[str, str, str], fields: Any) -> Any:
 
 def _record(kind: Any, fields: Any) -> Any:
     """Its constructor is not called."""
+    if issubclass(kind, Flag):  # several are named as "A|B", and none as None
+        return reduce(or_, (kind[name] for name in fields.split("|"))) if fields else kind(0)
     if issubclass(kind, Enum):
         return kind[fields]
     if issubclass(kind, tuple):

@@ -37,12 +37,17 @@ def taken_apart(tensor: Any) -> dict[str, Any]:
     }
 
 
-def put_together(parts: dict[str, Any]) -> Tensor:
-    """Only a tensor class that the program has already loaded is used."""
-    module, name = parts["of"]
-    kind: Any = sys.modules.get(module)
+def loaded_class(module: str, name: str) -> Any:
+    """Only what the program has already loaded is found, since an import would run code."""
+    found: Any = sys.modules.get(module)
     for word in name.split("."):
-        kind = getattr(kind, "__dict__", {}).get(word)
+        found = getattr(found, "__dict__", {}).get(word)
+    return found
+
+
+def put_together(parts: dict[str, Any]) -> Tensor:
+    module, name = parts["of"]
+    kind = loaded_class(module, name)
     if not (isinstance(kind, type) and issubclass(kind, Tensor) and is_wrapper(kind)):
         raise UsageError(f"the run holds tensors of the class {module}.{name}: import {module} first")
     build = kind.__tensor_unflatten__  # type: ignore[attr-defined]

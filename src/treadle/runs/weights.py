@@ -29,6 +29,11 @@ def has_values(value: Any) -> bool:
     return not (is_lazy(value) or getattr(value, "is_meta", False))
 
 
+def is_dense(value: Any) -> bool:
+    """Whether it is an ordinary tensor: of no subclass, and neither sparse nor nested."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(WORDS.get(tensor.itemsize, torch.int64))
 

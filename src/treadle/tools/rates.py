@@ -17,22 +17,13 @@ from treadle.engine.fit import fit
 from treadle.engine.no_trace import undone
 from treadle.engine.options import Options
 from treadle.engine.schedules import Schedule
+from treadle.engine.state import State
 from treadle.errors import Diverged, UsageError
 from treadle.metrics.window import Gather, Window
 from treadle.runs.files import local_path, write_bytes
 
-USED = (
-    "seed",
-    "batch_size",
-    "accumulate",
-    "shuffle",
-    "workers",
-    "clip",
-    "precision",
-    "device",
-    "deterministic",
-    "init",
-)
+USED = ["seed", "batch_size", "accumulate", "micro_batch_size", "shuffle", "workers", "clip", "init", "keep_modes"]
+USED += ["precision", "device", "deterministic", "channels_last", "plain"]
 SMOOTHED = 5
 """Losses in a running median."""
 MARGIN = 10
@@ -61,17 +52,18 @@ def find_rate(
         )
     if type(points) is not int or points < FEWEST_POINTS:
         raise UsageError(f"points must be a whole number of at least {FEWEST_POINTS}, not {points!r}")
-    Options.of(keywords | {"steps": 1, "valid": None, "score": None})  # refuses a misspelt keyword
+    options = Options.of(keywords | {"steps": 1, "valid": None, "score": None})  # refuses a misspelt keyword
     if not isinstance(optimizer, Optimizer) or not optimizer.param_groups[0].get("lr"):
         raise UsageError("optimizer must be a torch Optimizer whose first group has a learning rate above 0")
-    source, state = as_source(data), {} if state is None else state
+    source = as_source(data, collate=options.collate, drop_last=options.drop_last)
+    state = {} if state is None else state
     ramp = Ramp(
         float(optimizer.param_groups[0]["lr"]), [low * (high / low) ** (n / (points - 1)) for n in range(points)]
     )
     used = {name: keywords[name] for name in USED if name in keywords}
     used |= {"steps": points + 1, "schedule": {optimizer: ramp}, "run": False, "quiet": True, "compile": False}
     diverged = None
-    with undone([model, optimizer], state, source, loss) as left:
+    with undone(State(state), source, loss, model, optimizer) as left:
         if left:
             raise UsageError(left[0])
         try:

@@ -14,6 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from treadle.engine.checkpoint.text import concealed, short_hash
 from treadle.runs.redaction import masked, redacted
+from treadle.runs.weights import is_dense
 
 MOST_SHOWN = 32
 MOST_ITEMS = 100_000
@@ -73,14 +74,13 @@ def _is_clock(number: float) -> bool:
     return any((time.time() - MONTH) * unit < number < (time.time() + MONTH) * unit for unit in (1, 1e3, 1e6, 1e9))
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_complex()
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not special
+def _has_numbers(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_meta or tensor.is_quantized or tensor.is_complex())
 
 
 def sampled_form(tensor: Tensor) -> str | None:
     """Quick for a model of any size."""
-    if not _is_dense(tensor):
+    if not _has_numbers(tensor):
         return None
     numbers = tensor.detach().flatten()
     return _of_numbers(numbers[:: len(numbers) // SAMPLED | 1], tensor.shape)
@@ -89,7 +89,7 @@ def sampled_form(tensor: Tensor) -> str | None:
 def _of_array(array: Any) -> str | None:
     if isinstance(array, np.ndarray):
         return _of_numbers(np.asarray(array).reshape(-1), array.shape) if array.dtype.kind in "biuf" else None
-    return _of_numbers(array.flatten(), array.shape) if _is_dense(array) and not array.requires_grad else None
+    return _of_numbers(array.flatten(), array.shape) if _has_numbers(array) and not array.requires_grad else None
 
 
 def _of_numbers(numbers: Any, shape: Any) -> str:

@@ -21,6 +21,7 @@ from treadle.data.functions import named, nested
 from treadle.engine.checkpoint.plain_values import PLACEMENT, compared_form, is_plain, sampled_form
 from treadle.engine.checkpoint.source import Code, code_of, is_library, returns_a_value
 from treadle.engine.checkpoint.text import concealed_key, short_hash
+from treadle.engine.containers import own_attributes
 
 MOST_BRANCHES = 256
 MOST_FUNCTIONS = 2000
@@ -36,7 +37,6 @@ NO_SETTINGS = {
 """They are compared only where the user's code names them."""
 COPY = "a copy of the first weights"
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class Reach:
@@ -224,8 +224,11 @@ class Reach:
         if not self._is_new(module):
             return
         self._class(path, kind, constructed=True)
-        attributes = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
-        children, own = dict(module.named_children()), not is_library(kind.__module__)
+        attributes, children, own = (
+            own_attributes(module),
+            dict(module.named_children()),
+            not is_library(kind.__module__),
+        )
         if isinstance(module, nn.Sequential | nn.ModuleList) and len(module) > len(children):  # a layer is used twice
             children = {str(index): child for index, child in enumerate(module)}
         if isinstance(module, CONTAINERS):
