@@ -18,7 +18,7 @@ from harness import Crash, assert_identical, crash_at, interrupted, loss, net, s
 from torch.testing import assert_close
 
 import treadle
-from treadle.runs import checkpoints, restart
+from treadle.runs import checkpoints
 
 WITH_ALL = {"valid": table(16, 1), "schedule": treadle.Cosine(warmup=3), "average": 0.9, "clip": 1.0}
 
@@ -169,10 +169,10 @@ def test_a_restart_that_is_refused_moves_nothing():
 @pytest.mark.parametrize("moves", range(4))
 def test_a_restart_that_was_killed_while_moving_loses_nothing(monkeypatch, moves):
     train("run")
-    before, left, rename = files("run"), iter(range(moves)), restart.rename
+    before, left, rename = files("run"), iter(range(moves)), treadle.runs.files.rename
     del before[Path(".lock")]
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(restart, "rename", lambda *paths: (next(left), rename(*paths)))
+        patch.setattr(treadle.runs.files, "rename", lambda *paths: (next(left), rename(*paths)))
         train("run", restart=True, clip=1.0)
     assert train("run", restart=True, clip=1.0)[2].status == "finished"
     assert files("run/earlier/1") == before and os.listdir("run/earlier") == ["1"]

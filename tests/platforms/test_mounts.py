@@ -68,6 +68,23 @@ def test_a_run_is_stopped_and_continued(mount, monkeypatch):
     assert sorted(os.listdir(found[2].path / "checkpoints")) == ["step-000000022", "step-000000024"]
 
 
+@pytest.mark.parametrize("folders_move", [True, False])
+def test_a_restart_moves_the_users_files_and_links_and_no_leftover_of_the_mount(folders_move, monkeypatch):
+    train("run", steps=1)
+    Path("data").mkdir()
+    Path("run/outputs/data").symlink_to(Path("data").absolute())
+    leftovers = [".nfs00000000012a", ".fuse_hidden0000000a", ".__smb0001"]
+    for name in ("data/rows", "run/.nfs-notes", "run/outputs/.nfs-notes", *(f"run/{name}" for name in leftovers)):
+        Path(name).touch()
+    fail(monkeypatch, os, "replace", errno.EPERM, lambda source, _: os.path.basename(source) in leftovers)
+    if not folders_move:
+        fail(monkeypatch, os, "replace", errno.ENOTSUP, lambda path, _: stat.S_ISDIR(os.lstat(path).st_mode))
+    train("run", steps=1, restart=True)
+    kept = Path("run/earlier/1")
+    assert (kept / ".nfs-notes").exists() and (kept / "outputs/.nfs-notes").exists()
+    assert (kept / "outputs/data").is_symlink() and os.listdir("data") == ["rows"]
+
+
 @pytest.mark.parametrize("moved", range(1, 7))
 def test_a_kill_while_a_folder_moves_file_by_file_loses_nothing(moved, monkeypatch):
     """Finishing at a step that has a checkpoint replaces it, and here it is the only one."""

@@ -5,7 +5,6 @@ import re
 import shutil
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -80,7 +79,8 @@ class RemoteFolder(Folder):
 
     def _keep_if_further(self, path: Path) -> None:
         """It may be the only copy. It is taken up again if the URL turns out to be its writer's after all."""
-        writer, (_, last) = self._local_writer(), (progress := _progress(local_files(path)))
+        writer, progress = self._local_writer(), _progress(local_files(path))
+        last = progress[1]
         if writer not in (None, self._found_writer) and "step-" in last and progress > _progress(self._found.files):
             shutil.rmtree(kept := self._cache / f"{KEPT}{writer}", ignore_errors=True)
             move_folder(path, kept)
@@ -88,21 +88,20 @@ class RemoteFolder(Folder):
 
     def _is_ahead(self, path: Path) -> bool:
         """Whether the local folder holds all that was uploaded, and perhaps more, from the run's last writer."""
+        if self._local_writer() != self._found_writer:
+            return False
         with suppress(OSError):
-            if self._local_writer() != self._found_writer or not (path / RECORD).exists():
-                return False
-            files = self._found.files
-            ours = {name for name in map(checkpoint_of, local_files(path)) if name}
-            whole = all(checkpoints.is_complete(path / name) for name in ours)
+            files, names = self._found.files, list(local_files(path))
+            whole = all(checkpoints.is_complete(path / name) for name in {*map(checkpoint_of, names)} if name)
             has_rows = (path / history.FILE).stat().st_size >= size_of(files.get(history.FILE, []))
             has_others = all((path / name).exists() for name in files if not checkpoint_of(name))
-            last, uploaded = _progress(local_files(path)), _progress(files)
-            return whole and last >= uploaded and (last > uploaded or (has_rows and has_others))
+            last, uploaded = _progress(names), _progress(files)
+            return RECORD in names and whole and (last > uploaded or (last == uploaded and has_rows and has_others))
         return False
 
     def refuse_if_live(self) -> None:
         """A restart displaces no writer. One that used this cache has ended, since its lock was free."""
-        silent = time.time() - manifest.signature(self._store, self._found_writer).get("time", 0)
+        silent = manifest.silence(self._store, self._found_writer)
         if self.last_status.get("status") in ACTIVE and silent < SILENT_SECONDS and not self._writer_file.exists():
             raise UsageError(
                 f"{self.run.url} cannot be restarted while another process trains it. "
@@ -190,4 +189,4 @@ def _progress(names: Iterable[str]) -> tuple[int, str]:
     """How often a run with these files was restarted, and its last checkpoint."""
     names = list(names)
     restarts = sum(bool(re.fullmatch(rf"{EARLIER}/\d+/{RECORD}", name)) for name in names)
-    return restarts, max((checkpoint_of(name) or "" for name in names), default="")
+    return restarts, manifest.last_checkpoint(names)

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -94,9 +95,18 @@ def signature(store: Store, writer: str) -> dict[str, Any]:
     return {}
 
 
+def silence(store: Store, writer: str) -> float:
+    """Seconds since its last sign of life."""
+    return float(time.time() - signature(store, writer).get("time", 0))
+
+
 def checkpoint_of(name: str) -> str | None:
     """The checkpoint that a file belongs to, such as "checkpoints/step-000000100"."""
     return found[1] if (found := _IN_CHECKPOINT.match(name)) else None
+
+
+def last_checkpoint(names: Iterable[str]) -> str:
+    return max(filter(None, map(checkpoint_of, names)), default="")
 
 
 def matching(path: Path, pieces: list[Piece]) -> list[Piece]:
@@ -138,9 +148,8 @@ def _checked(document: Any, origin: str) -> Files:
             if not _is_inside(name) or any(parent.as_posix() in files for parent in PurePath(name).parents):
                 raise UsageError(f"{origin} is refused: {name!r} is not the name of a file inside a run")
             for key, size, checksum in pieces:
-                if not (re.fullmatch(f"{FILES}/{_NAMES[FILES]}", key) and type(size) is int and size >= 0):
-                    raise TypeError
-                if not isinstance(checksum, str):
+                is_key = re.fullmatch(f"{FILES}/{_NAMES[FILES]}", key)
+                if not (is_key and type(size) is int and size >= 0 and isinstance(checksum, str)):
                     raise TypeError
     except (TypeError, KeyError, AttributeError):
         raise UsageError(f"{origin} was not written by Treadle") from None

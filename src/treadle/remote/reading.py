@@ -102,8 +102,7 @@ class RemoteRun(Run):
         return super()._document(name)
 
     def _has_writer(self) -> bool:
-        signed = manifest.signature(self._store, manifest.last_writer(self._store)).get("time", 0)
-        return bool(time.time() - signed < SILENT_SECONDS)
+        return manifest.silence(self._store, manifest.last_writer(self._store)) < SILENT_SECONDS
 
     def _keep_fresh(self) -> None:
         if time.monotonic() - self._refreshed > FRESH_SECONDS:

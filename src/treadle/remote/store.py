@@ -118,9 +118,8 @@ class Store:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         self.__dict__.pop("_root", None)  # its connection may be dead
-        raise kind(
-            redacted(f"cannot {'write to' if writing else 'use'} {self.url}: {text}")
-        )  # with no error as context
+        message = redacted(f"cannot {'write to' if writing else 'use'} {self.url}: {text}")
+        raise kind(message)  # outside the `except`, so that it has no error as its context
 
 
 def _with_slashes(url: str) -> str:

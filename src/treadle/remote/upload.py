@@ -14,7 +14,8 @@ from treadle.remote import manifest
 from treadle.remote.manifest import FILES, MANIFESTS, WRITERS, Files, Piece, checkpoint_of, matching, measure, size_of
 from treadle.remote.store import Outage, Store
 from treadle.runs import checkpoints, history
-from treadle.runs.folder import OUTPUTS, UNLINKED
+from treadle.runs.files import files_below
+from treadle.runs.folder import OUTPUTS
 from treadle.runs.run import RECORD, STATUS
 
 GRACE_SECONDS = 60.0
@@ -28,10 +29,8 @@ _SAVED = re.compile(rf"(?!{OUTPUTS})(.*/)?{checkpoints.FOLDER}/(step-\d+|\.start
 
 def local_files(folder: Path) -> Iterator[str]:
     """The names of those that are uploaded."""
-    for parent, _, names in os.walk(folder):
-        for path in (Path(parent, name) for name in names if not UNLINKED.match(name)):
-            if not _LOCAL.match(name := path.relative_to(folder).as_posix()) and path.is_file():
-                yield name
+    names = (name.replace(os.sep, "/") for name in files_below(folder))
+    return (name for name in names if not _LOCAL.match(name) and (folder / name).is_file())
 
 
 class Uploader:
@@ -85,7 +84,7 @@ class Uploader:
         with self._saving:
             names = set(local_files(self._folder))
             saved = [name for name in names if checkpoint_of(name)]
-            self._refuse_partial(names, saved)
+            self._refuse_partial(names)
             # Rows come after the first checkpoint, and a history without one is taken for a run that lost them.
             together = [name for name in [STATUS, *saved, *[history.FILE] * bool(saved)] if name in names]
             staged = [self._stage(name) for name in together]
@@ -100,10 +99,10 @@ class Uploader:
                 send(*self._stage(name))
         return files, unchanged
 
-    def _refuse_partial(self, names: set[str], saved: list[str]) -> None:
+    def _refuse_partial(self, names: set[str]) -> None:
         """If the local folder is being deleted, the run must not follow it."""
-        last = max((checkpoint_of(name) or "" for name in saved), default="")
-        is_new = not any(map(checkpoint_of, self._files)) or not (self._folder / history.FILE).stat().st_size
+        last = manifest.last_checkpoint(names)
+        is_new = not manifest.last_checkpoint(self._files) or not (self._folder / history.FILE).stat().st_size
         whole = checkpoints.is_complete(self._folder / last) if last else is_new
         if RECORD not in names or not whole:
             raise Outage(f"{self._folder} has lost some of its files")

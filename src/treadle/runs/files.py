@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -21,6 +21,8 @@ BUSY = (errno.ESTALE, errno.EBUSY, errno.ETXTBSY)
 UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOLCK, 524)  # 524: Linux's ENOTSUPP
 URL = re.compile(r"(\w+::)*(?P<scheme>[A-Za-z][A-Za-z0-9+.-]+):/")
 """Also matches s3:/bucket, which is what Path makes of a URL, and fsspec's chains. A drive letter is no scheme."""
+UNLINKED = re.compile(r"\.(nfs|fuse_hidden|__smb)[0-9A-Fa-f]+$")
+"""What mounts call a deleted file that is still open. It is no part of a run, and may be impossible to move."""
 
 
 def is_url(where: object) -> bool:
@@ -69,11 +71,26 @@ def move_folder(source: Path, target: Path, last: str = "") -> Path:
         if error.errno in (errno.ENOENT, errno.ENOSPC, errno.EIO):
             raise
     target.mkdir(exist_ok=True)
-    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == last):
-        if not entry.name.startswith(".nfs"):
-            (move_folder if entry.is_dir() else rename)(entry, target / entry.name)
+    move_into(target, source, names_in(source), last)
     shutil.rmtree(source, ignore_errors=True)
     return target
+
+
+def move_into(target: Path, source: Path, names: Iterable[str], last: str) -> None:
+    """Each of these files and folders, ending with `last`. A link is moved, and not what it points to."""
+    for name in sorted(names, key=lambda name: name == last):
+        is_folder = (source / name).is_dir() and not (source / name).is_symlink()
+        (move_folder if is_folder else rename)(source / name, target / name)
+
+
+def names_in(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if not UNLINKED.match(name)]
+
+
+def files_below(folder: Path) -> Iterator[str]:
+    """By their paths from there."""
+    for parent, _, names in os.walk(folder):
+        yield from (os.path.join(parent, name)[len(str(folder)) + 1 :] for name in names if not UNLINKED.match(name))
 
 
 def retried(operation: Callable[[], T], if_denied: bool = False, if_busy: bool = True) -> T:
@@ -125,3 +142,10 @@ def read_json(path: Path) -> Any:
         return json.loads(retried(path.read_bytes))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_dict(path: Path) -> dict[str, Any]:
+    """Of a JSON file that may be gone or damaged at any time. It then counts as empty."""
+    with suppress(OSError, UsageError):
+        return content if isinstance(content := read_json(path), dict) else {}
+    return {}

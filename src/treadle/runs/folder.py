@@ -1,7 +1,6 @@
 """The one writer of a run's folder."""
 
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from treadle.errors import UsageError
 from treadle.runs import checkpoints, history
-from treadle.runs.files import local_path, move_folder, read_json, write_json
+from treadle.runs.files import files_below, local_path, move_folder, names_in, read_dict, write_json
 from treadle.runs.history import History
 from treadle.runs.lock import Lock
 from treadle.runs.restart import EARLIER
@@ -20,8 +19,6 @@ from treadle.runs.run import LOCK, RECORD, STATUS, Run, read_record
 
 OUTPUTS, CUT = "outputs", "outputs-cut"
 NOT_CONTENT = ("validation", EARLIER, ".DS_Store", "lost+found")  # a validator may start before the trainer
-UNLINKED = re.compile(r"\.(nfs|fuse_hidden|__smb)[0-9A-Fa-f]+$")
-"""What mounts call a deleted file that is still open."""
 
 
 class Found(NamedTuple):
@@ -66,10 +63,7 @@ class Folder:
             who = f"process {writer['pid']} on {writer['host']}" if "pid" in writer else "another process"
             raise UsageError(f"{path} is in use by {who}: a run has one writer")
         self.path, self._lock = path, lock
-        status = {}
-        with suppress(OSError, UsageError):
-            status = read_json(path / STATUS)
-        return path, existing_record(path), status
+        return path, existing_record(path), read_dict(path / STATUS)
 
     def newest(self, forked: Path | None, sharded: bool, faults: dict[Path, str]) -> Found | None:
         """The files of the newest whole checkpoint, or else of the one that is being `forked`.
@@ -152,10 +146,7 @@ class Folder:
             write_json(self.path / name, document, durable=durable)
 
     def outputs(self) -> list[str]:
-        top = self.path / OUTPUTS if self.path else None
-        walk = os.walk(top) if top else ()
-        found = (os.path.join(folder, name) for folder, _, names in walk for name in names if not UNLINKED.match(name))
-        return [path[len(str(top)) + 1 :] for path in found]
+        return list(files_below(self.path / OUTPUTS)) if self.path else []
 
     def move_outputs(self, names: Iterable[str], source: str, target: str) -> None:
         for name in names:
@@ -183,8 +174,7 @@ def _found(place: Path, sharded: bool, passed_over: bool) -> Found:
 
 
 def existing_record(path: Path) -> dict[str, Any]:
-    names = [name for name in os.listdir(path) if name not in NOT_CONTENT and not UNLINKED.match(name)]
-    names = [name for name in names if not name.startswith((LOCK, f".{RECORD}."))]
+    names = [name for name in names_in(path) if not (name in NOT_CONTENT or name.startswith((LOCK, f".{RECORD}.")))]
     if names and not (path / RECORD).exists():
         raise UsageError(f"{path} is not a run, and is not empty (it holds {min(names)}): choose another folder")
     return read_record(path) if names else {}

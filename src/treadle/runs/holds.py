@@ -1,6 +1,6 @@
 """What separate validators ask of a trainer: checkpoints to keep, and early stopping.
 
-Each writes under validation/NAME/, and everyone else only reads.
+Each writes under validation/NAME/, and everyone else only reads. Damage there must not end the training.
 """
 
 import time
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import UsageError
-from treadle.runs.files import read_json
+from treadle.runs.files import read_dict
 from treadle.runs.lock import is_held
 
 FOLDER = "validation"
@@ -41,13 +40,13 @@ class ValidatorFolder:
 
     def scores(self) -> dict[int, dict[str, Any]]:
         """The records by step, in order. One that cannot be read counts as not written."""
-        return {step: record for step in self.scored() if (record := _read(self.score_file(step)))}
+        return {step: record for step in self.scored() if (record := read_dict(self.score_file(step)))}
 
     def summary(self) -> dict[str, Any]:
-        summary = _checked(_read(self.summary_file))
+        summary = _checked(read_dict(self.summary_file))
         if summary.get("status") == "running" and not is_held(self.lock):
             # It may have ended cleanly since the first read.
-            summary = _checked(_read(self.summary_file))
+            summary = _checked(read_dict(self.summary_file))
             return summary | {"status": "died"} if summary.get("status") == "running" else summary
         return summary
 
@@ -88,7 +87,7 @@ def finish_request(folder: Path) -> str | None:
 
 
 def limit(folder: Path) -> list[str]:
-    settings = _read(folder / "run.json").get("settings", {})
+    settings = read_dict(folder / "run.json").get("settings", {})
     return [str(settings.get(name)) for name in ("epochs", "steps")]
 
 
@@ -103,12 +102,3 @@ def _checked(summary: dict[str, Any]) -> dict[str, Any]:
         }:
             return summary
     return {}
-
-
-def _read(path: Path) -> dict[str, Any]:
-    # A validator's folder may be deleted or damaged at any time, and that must not end training.
-    try:
-        content = read_json(path)
-    except (OSError, UsageError):
-        return {}
-    return content if isinstance(content, dict) else {}

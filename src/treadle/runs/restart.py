@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.errors import UsageError
 from treadle.runs import holds
-from treadle.runs.files import move_folder, rename, sync
+from treadle.runs.files import move_folder, move_into, names_in, sync
 from treadle.runs.lock import is_held
 from treadle.runs.run import LOCK, RECORD
 
@@ -38,10 +38,8 @@ def set_aside(path: Path) -> Path:
     """The caller holds the lock. Returns where the run now is."""
     moving = path / EARLIER / MOVING
     moving.mkdir(parents=True, exist_ok=True)
-    for name in sorted(os.listdir(path), key=lambda name: name == RECORD):  # it stays a run until all else is gone
-        if name not in (EARLIER, "lost+found") and not name.startswith((LOCK, ".nfs")):
-            is_folder = (path / name).is_dir() and not (path / name).is_symlink()
-            (move_folder if is_folder else rename)(path / name, moving / name)
+    names = [name for name in names_in(path) if name not in (EARLIER, "lost+found") and not name.startswith(LOCK)]
+    move_into(moving, path, names, last=RECORD)  # it stays a run until all else is gone
     numbers = [int(name) for name in os.listdir(moving.parent) if name.isdecimal()]
     kept = move_folder(moving, moving.with_name(str(max(numbers, default=0) + 1)))
     for folder in (kept, kept.parent, path):
