@@ -25,9 +25,8 @@ class Best:
     def __init__(self, rules: Any, patience: int | None, say: Callable[[str], None]) -> None:
         self._optional = rules is None and patience is None
         self.rules = {rule: parse_rule(rule)[1] for rule in listed(DEFAULT if rules is None else rules)}
-        self.needs_validation = patience is not None or (
-            rules is not None and any(map(_validated, self.rules.values()))
-        )
+        names_a_score = rules is not None and any(map(_validated, self.rules.values()))
+        self.needs_validation = names_a_score or patience is not None
         self.watches_training = not all(map(_validated, self.rules.values()))
         self._say, self._unseen = say, set(self.rules)
         self.found: dict[str, dict[str, Any]] = {}

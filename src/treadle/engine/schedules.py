@@ -89,7 +89,7 @@ class OfProgress(Schedule):
         return float(self.function(step.progress))
 
     def describe(self) -> Any:
-        return digest(self.function, outside=True)
+        return digest(self.function)
 
 
 @dataclass
@@ -234,7 +234,7 @@ def described(scheduler: Any) -> dict[str, Any]:
     """The settings of a torch scheduler that has not begun, less those that only follow from the optimizer's."""
     return {name: value for name, value in scheduler.state_dict().items() if name not in ("base_lrs", "_last_lr")} | {
         "type": type(scheduler).__name__,
-        "lr_lambdas": [digest(function, outside=True) for function in getattr(scheduler, "lr_lambdas", ())] or None,
+        "lr_lambdas": [digest(function) for function in getattr(scheduler, "lr_lambdas", ())] or None,
         "_schedulers": dict(enumerate(map(described, eager.chained_schedulers(scheduler)))),
     }
 

@@ -25,20 +25,8 @@ NOT_COMPARED = ("foreach", "fused", "capturable", "differentiable", "initial_lr"
 MOST_NAMED = 8
 PROGRAM = ("model.", "loss.", "score.", "collate.", "init.", "optimizer.code.", "data.code.", "valid.code.")
 """The facts that are found in the user's program."""
-GROUPS = (
-    "schedule",
-    "data",
-    "valid",
-    "loss",
-    "score",
-    "collate",
-    "init",
-    "model",
-    "frozen",
-    "eval",
-    "shapes",
-    "optimizer.code",
-)
+GROUPS = ("schedule.", "data.", "valid.", "frozen.", "eval.", "shapes.", *PROGRAM)
+"""A refusal offers to allow each of these as a whole."""
 
 
 def as_json(value: Any, depth: int = 0) -> Any:
@@ -154,7 +142,7 @@ def refuse_unless_allowed(
         return
     told = "; ".join(described(key, *changes[key]) for key in refused[:MOST_NAMED])
     more = f"; and {len(refused) - MOST_NAMED} more" if len(refused) > MOST_NAMED else ""
-    needed = list(dict.fromkeys(next((name for name in GROUPS if key.startswith(f"{name}.")), key) for key in refused))
+    needed = list(dict.fromkeys(next((name[:-1] for name in GROUPS if key.startswith(name)), key) for key in refused))
     diffs = "".join(_diff(key, *changes[key]) for key in refused[:MOST_NAMED])
     message = (
         f"this run cannot continue with changes that alter its training: {told}{more}. "

@@ -19,15 +19,13 @@ VALUES = "(values)"
 MOST_LINES = 40
 
 
-def digest(function: Any, outside: bool = True) -> str:
+def digest(function: Any) -> str:
     """A function, its helpers and the values that they read, as one text."""
-    reach = Reach()
-    reach.add("function", function)
-    facts = {key.removeprefix("function."): value for key, value in reach.facts.items()}
+    facts = {key.removeprefix("function."): value for key, value in _reach(function).facts.items()}
     sources = [value.partition("\n")[2] for value in facts.values() if is_code(value)]
     values = [f"# {key} = {value!r}" for key, value in facts.items() if not is_code(value)]
     hashes = [value.split()[2] if is_code(value) else value for value in facts.values()]
-    return "\n".join([f"{summary(function, outside)} ={short_hash(hashes)}", *sources, *values])
+    return "\n".join([f"{summary(function, outside=True)} ={short_hash(hashes)}", *sources, *values])
 
 
 def summary(function: Any, outside: bool = False) -> str:
@@ -52,13 +50,17 @@ def summary(function: Any, outside: bool = False) -> str:
         given += [*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()]
         given += named(each).values() if outside else []
     hashes = [bytecode_hash(each.__code__) for each in helpers]
-    reach = Reach()
-    reach.add("function", function)
-    others = [each for each in reach.functions if each not in helpers and not each.__name__.startswith(("<", "__init"))]
-    words = [f"{each.__qualname__}:{bytecode_hash(each.__code__)}" for each in others]
+    others = [each for each in _reach(function).functions if not each.__name__.startswith(("<", "__init"))]
+    words = [f"{each.__qualname__}:{bytecode_hash(each.__code__)}" for each in others if each not in helpers]
     if values := [value for value in given if _is_constant(value)]:
         words.append(f"{VALUES}:{short_hash(values)}")
     return " ".join(["code", PYTHON, hashes[0], short_hash(hashes), *words])
+
+
+def _reach(function: Any) -> Reach:
+    reach = Reach()
+    reach.add("function", function)
+    return reach
 
 
 def function_in(value: Any) -> FunctionType | None:
@@ -104,9 +106,8 @@ def same(old: str, new: str) -> bool:
         place = -1 if (NO_SOURCE in old_text) != (NO_SOURCE in new_text) or now[-1].startswith("=") else 0
         return was[place] == now[place]
     now = first_lines(new).split()[2:]
-    if any(
-        VALUES not in word for word in was[2:]
-    ):  # its values include those of methods, which are no longer collected
+    # The old values include those of methods, which are no longer collected.
+    if any(VALUES not in word for word in was[2:]):
         return was[:2] == now[:2] and not has_edited_method(was, now)
     return was == [word for word in now if word in now[:2] or VALUES in word]
 

@@ -50,9 +50,8 @@ class Finish:
         progress, last_status = self._progress, self._folder.last_status
         self._earlier: Any = shared and shared["ending"]
         self._outputs: list[str] = shared["outputs"] if shared else []
-        self._tail = (
-            self._earlier["tail"] if self._earlier else shared["history"] if shared else 0
-        )  # the last row's start
+        # Where the last row begins.
+        self._tail = self._earlier["tail"] if self._earlier else shared["history"] if shared else 0
         self._had_finished = bool(shared) and last_status.get("status") == "finished" and not passed_over
         if shared and self._earlier:
             same_rules = (shared["limit"], self._earlier["patience"]) == (progress.limit, self._patience)

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from treadle.engine.state import State
 from treadle.engine.state_io import everything
 from treadle.runs.subclasses import is_wrapper, unwrapped
+from treadle.runs.weights import has_values
 
 
 def count_non_finite(state: State) -> dict[str, int]:
@@ -42,12 +42,7 @@ def count_non_finite(state: State) -> dict[str, int]:
 
 
 def _holds_floats(value: Any) -> bool:
-    if (
-        not isinstance(value, Tensor)
-        or is_lazy(value)
-        or value.is_meta
-        or value.layout not in (torch.strided, torch.sparse_coo)
-    ):
+    if not (isinstance(value, Tensor) and has_values(value)) or value.layout not in (torch.strided, torch.sparse_coo):
         return False
     return value.dtype.itemsize > 1 and (value.is_floating_point() or value.is_complex())
 

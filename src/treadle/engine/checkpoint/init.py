@@ -154,9 +154,7 @@ def _of_run(run: Run, earlier: str | None) -> str:
     steps, first_row = run.checkpoints, next(run.rows(), {})
     step = int(earlier.split()[1]) if earlier and earlier.startswith("step ") else steps[-1]
     # A run's last row is written again when it is extended.
-    scores = {
-        name: value for name, value in first_row.items() if name.startswith("train/") and first_row["step"] < step
-    }
+    scores = {key: value for key, value in first_row.items() if key.startswith("train/") and first_row["step"] < step}
     origin = f"step {step} of run {short_hash([run.settings.get('seed'), scores])}"
     if earlier and step not in steps:
         return earlier if steps[-1] > step and earlier.startswith(origin) else _of_run(run, None)

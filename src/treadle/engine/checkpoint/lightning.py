@@ -34,11 +34,6 @@ class _Tensor(_Inert):
         return flat.as_strided(shape, strides, offset)
 
 
-class _Parameter(_Inert):
-    def read(self, archive: ZipFile, top: str) -> torch.Tensor:
-        return self.arguments[0].read(archive, top)
-
-
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         """Nothing is imported. Each class is a fresh one, since a pickle can set attributes on what it gets."""
@@ -47,8 +42,9 @@ class _Unpickler(pickle.Unpickler):
         dtype = vars(torch).get(STORAGES.get(name.removesuffix("Storage"), name))
         if module == "torch" and isinstance(dtype, torch.dtype):
             return dtype
-        kinds = {"_rebuild_tensor_v2": _Tensor, "_rebuild_tensor_v3": _Tensor, "_rebuild_parameter": _Parameter}
-        return type("Inert", (kinds.get(name, _Inert),), {})
+        if name == "_rebuild_parameter":
+            return lambda tensor, *_: tensor
+        return type("Inert", (_Tensor if name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3") else _Inert,), {})
 
     def persistent_load(self, storage: Any) -> Any:
         return storage
@@ -64,7 +60,7 @@ def read_state_dict(path: Path) -> dict[str, Any]:
 
 
 def _value(value: Any, archive: ZipFile, top: str) -> Any:
-    if isinstance(value, _Tensor | _Parameter):
+    if isinstance(value, _Tensor):
         return value.read(archive, top)
     if isinstance(value, dict):  # a module's extra state
         return {key: _value(item, archive, top) for key, item in value.items()}

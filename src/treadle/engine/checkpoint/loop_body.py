@@ -73,11 +73,8 @@ class LoopBody:
         needed: set[str] = set()
 
         def keep(statement: Any) -> Any:
-            if (
-                _changed_by(statement) & needed
-                or _edits(statement, variables)
-                or (returns and isinstance(statement, ast.Return))
-            ):
+            is_result = returns and isinstance(statement, ast.Return)
+            if is_result or _changed_by(statement) & needed or _edits(statement, variables):
                 return stripped(statement) or training(statement)
             return training(statement) or (statement if needed and isinstance(statement, ast.Continue) else None)
 
@@ -86,7 +83,7 @@ class LoopBody:
             if not calls or isinstance(statement, DEFINITIONS):
                 return calls and stripped(statement)
             calls = [self._with_used_arguments(call, variables) for call in calls]
-            return ast.copy_location(ast.Expr(calls[0] if len(calls) == 1 else ast.Tuple(calls, ast.Load())), statement)
+            return _statement(calls[0] if len(calls) == 1 else ast.Tuple(calls, ast.Load()), statement)
 
         while True:
             kept = [_WithoutBars().visit(each) for each in copy.deepcopy(pruned(statements, keep))]
@@ -119,9 +116,7 @@ class LoopBody:
                 body, node = node.body, stripped(node)
                 node.body = self._slice(body, variables, returns=True)
                 self.helpers[function] = compiled(node, function.__code__)
-            elif isinstance(node, ast.Lambda) and self._slice(
-                [ast.copy_location(ast.Expr(node.body), node)], variables
-            ):
+            elif isinstance(node, ast.Lambda) and self._slice([_statement(node.body, node)], variables):
                 self.helpers[function] = compiled(node, function.__code__)
         return self.helpers[function]
 
@@ -136,6 +131,10 @@ class LoopBody:
         call.args = [value for name, value in zip(parameters, call.args, strict=False) if name not in unused]
         call.keywords = [keyword for keyword in call.keywords if keyword.arg not in unused]
         return call
+
+
+def _statement(expression: ast.expr, at: ast.AST) -> ast.Expr:
+    return ast.copy_location(ast.Expr(expression), at)
 
 
 def _iterates(statement: ast.AST) -> bool:
@@ -173,15 +172,13 @@ def _edits(statement: Any, variables: dict[str, Any]) -> bool:
     if not isinstance(statement, ast.Assign | ast.AugAssign):
         return False
     owner = variables.get("self")
-    return any(
-        (
-            isinstance(target, ast.Attribute)
-            and not _root(target).startswith("self.")
-            and (owner is None or variables.get(_root(target)) is not owner)
-        )
-        or (isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) in GROUP_SETTINGS)
-        for target in _targets(statement)
-    ) or (isinstance(statement, ast.AugAssign) and ".grad" in ast.unparse(statement.value))
+    for target in _targets(statement):
+        is_own = _root(target).startswith("self.") or (owner is not None and variables.get(_root(target)) is owner)
+        if isinstance(target, ast.Attribute) and not is_own:
+            return True
+        if isinstance(target, ast.Subscript) and getattr(target.slice, "value", None) in GROUP_SETTINGS:
+            return True
+    return isinstance(statement, ast.AugAssign) and ".grad" in ast.unparse(statement.value)
 
 
 def _value_at(node: Any, variables: dict[str, Any]) -> Any:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from treadle.data.batches import CPU
 from treadle.engine.checkpoint.init import contents_of, name_of_init, opened, path_of, url_of
 from treadle.engine.options import Options
 from treadle.errors import UsageError
@@ -17,8 +16,6 @@ from treadle.runs import checkpoints, history, restart
 from treadle.runs.folder import OUTPUTS, Folder
 from treadle.runs.plain import decode
 from treadle.runs.run import RECORD, read_record
-
-CPU = torch.device("cpu")
 
 
 @dataclass

@@ -123,7 +123,7 @@ class Program:
             reach.add("loss", self._loss)
         if self._body and self._body.code:
             reach.add_code(LOOP, self._body.code, self._variables())
-        reach.add("collate", getattr(options, "collate", None))
+        reach.add("collate", options.collate)
         reach.facts.setdefault("collate.code", "None")
         reach.facts["model.hooks"] = reach.hooks.copy()
         facts, known = weights.facts | reach.facts, set(reach.facts)
@@ -192,10 +192,8 @@ class Program:
         inner = [each for outer in named for each in nested(outer)]
         used = {"<lambda>", *loaded(self._frame.f_code, "LOAD_NAME", "LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")}
         hashes = {bytecode_hash(each) for each in inner + [c for c in nested(self._frame.f_code) if c.co_name in used]}
-        earlier, (own, whole, *methods) = (
-            [each.split()[2:] for each in known if code.PYTHON in each],
-            summary.split()[2:],
-        )
+        earlier = [each.split()[2:] for each in known if code.PYTHON in each]
+        own, whole, *methods = summary.split()[2:]
         if code.has_edited_method([word for words in earlier for word in words], methods):
             return True
         if wholes := {words[1] for words in earlier if words[0] == own}:  # the same function, with other helpers?

@@ -95,9 +95,8 @@ class Reach:
                     self._set(f"{path}.keys", set(items))
                 self._take(path, items)
             else:  # `get` may have given a default
-                self._set(
-                    f"{path}.keys", {name for name in self._names.intersection(items) if not PLACEMENT.search(name)}
-                )
+                read = self._names.intersection(items)
+                self._set(f"{path}.keys", {name for name in read if not PLACEMENT.search(name)})
         for key in filter(self.is_written, self._holders):  # caches and logs
             self.facts.pop(key, None)
 
@@ -110,14 +109,11 @@ class Reach:
             self._tensor(key, value, form)
 
     def _tensor(self, key: str, tensor: Tensor, form: str) -> None:
-        self.facts[key] = form
-        if (
-            tensor.is_floating_point()
-            and (first := tensor.detach().flatten()[:64].tolist())
-            and min(first) < max(first)
-        ):
-            self.facts[key] = COPY if sampled_form(tensor) in self._weights else form
-            self.noise.update([key] if min(first) < 0 else [])
+        first = tensor.detach().flatten()[:64].tolist() if tensor.is_floating_point() else []
+        varies = bool(first) and min(first) < max(first)
+        self.facts[key] = COPY if varies and sampled_form(tensor) in self._weights else form
+        if varies and min(first) < 0:
+            self.noise.add(key)
 
     def _offer(self, path: str, members: Mapping[Any, Any]) -> None:
         """Follow those members that are named, now or later."""
@@ -239,10 +235,8 @@ class Reach:
         taken = attributes.keys() & _read_by_library(kind) if own else attributes.keys()
         taken = {name for name in taken - IN_SHAPES - {"forward"} if not isinstance(attributes[name], Tensor)}
         self._take(path, {name: each for name, each in attributes.items() if name in taken})
-        self._offer(
-            path,
-            {name: each for name, each in attributes.items() if own and name not in {*taken, *IN_SHAPES, "forward"}},
-        )
+        offered = attributes.keys() - {*taken, *IN_SHAPES, "forward"} if own else ()
+        self._offer(path, {name: each for name, each in attributes.items() if name in offered})
         # A metric keeps its sums there, and a place that the code assigns to may hold an earlier run's module.
         is_fixed = not hasattr(module, "reset") and self.written.isdisjoint(path.split(".")[1:])
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
@@ -255,19 +249,12 @@ class Reach:
 
     def _hooks(self, path: str, module: nn.Module) -> None:
         forward = inspect.unwrap(vars(module).get("forward", type(module).forward))  # as `torch.compile` wraps it
-        found = (
-            {}
-            if getattr(forward, "__func__", forward) is inspect.unwrap(type(module).forward)
-            else {"forward": forward}
-        )
+        is_replaced = getattr(forward, "__func__", forward) is not inspect.unwrap(type(module).forward)
+        found = {"forward": forward} if is_replaced else {}
         for hook in hooks_of(module):
             inner = getattr(hook, "func", hook)
-            inner = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__code__", None)
-            if (
-                inner
-                and not is_library(getattr(getattr(hook, "func", hook), "__module__", None))
-                and returns_a_value(inner)
-            ):
+            code = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__code__", None)
+            if code and not is_library(getattr(inner, "__module__", None)) and returns_a_value(code):
                 found[f"hook{len(found) + 1}"] = hook
         self.hooks += [f"{path}.{name}" for name in found]
         self._queue += [(f"{path}.{name}", each) for name, each in found.items()]
@@ -334,8 +321,5 @@ def _is_wrapper(value: Any) -> bool:
     if isinstance(value, staticmethod | classmethod):
         return True
     origin = value.__globals__.get("__name__") if isinstance(value, FunctionType) else type(value).__module__
-    return (
-        not isinstance(value, MethodType | type)
-        and "__wrapped__" in getattr(value, "__dict__", ())
-        and is_library(origin)
-    )
+    wraps = not isinstance(value, MethodType | type) and "__wrapped__" in getattr(value, "__dict__", ())
+    return wraps and is_library(origin)

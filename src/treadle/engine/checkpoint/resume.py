@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from treadle.data.batches import CPU
 from treadle.data.feed import Feed
 from treadle.engine.backend import device as devices
 from treadle.engine.checkpoint.changes import differences
@@ -30,7 +31,6 @@ from treadle.runs.weights import is_sharded, load_weights, named_weights
 SAME_MACHINE = ["device", "hardware", "torch", "ranks", "compile", "precision"]
 SAME_MACHINE += ["plain", "channels_last", "micro_batch_size"]
 HALVINGS = ["micro_batches", "valid_micro_batches"]
-CPU = torch.device("cpu")
 
 
 def plan_of(context: Context, options: Options, previous: dict[str, Any]) -> dict[str, Any]:
@@ -193,6 +193,5 @@ def initialize(context: Context, state: State, init: Any) -> None:
             load_weights(state.modules[name], weights, name_of_init(init))
         for optimizer in state.optimizers.values():
             optimizer.state.clear()
-    context.ranks.broadcast(
-        [*(p for p in state.parameters().values() if not is_lazy(p)), *state.named_buffers().values()]
-    )
+    parameters = [parameter for parameter in state.parameters().values() if not is_lazy(parameter)]
+    context.ranks.broadcast([*parameters, *state.named_buffers().values()])
