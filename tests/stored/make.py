@@ -3,7 +3,7 @@
     PYTHONPATH=RELEASE/src:tests python -m stored.make
 
 RELEASE is a checkout of the release whose runs later ones must continue. Those stored so far are from commit 6ac12c3,
-apart from the first half of format_1, which is older, and adapter, which is of format 2.
+apart from the first half of format_1, which is older, adapter (format 2) and every_kind_of_state (format 3).
 Nothing that exists is written again.
 """
 

@@ -7,7 +7,9 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict, deque, namedtuple
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
@@ -287,13 +289,54 @@ def adapter(first):
     return fit(first, model, optimizer, tokens, lambda model, x: model(x, labels=x).loss, batch_size=8, average=0.5)
 
 
+Seen = namedtuple("Seen", ["inputs", "step"])
+
+
+@dataclass
+class Tally:
+    calls: int = 0
+
+
+class Annealed(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.temperature, self.tally, self.recent = 2.0, Tally(), deque([torch.zeros(4)], 3)
+
+    def forward(self, x):
+        self.temperature *= 0.9
+        self.tally.calls += 1
+        self.recent.append(x.mean(0))
+        return super().forward(x - self.recent[0]) / (self.temperature + 1 / self.tally.calls)
+
+
+def every_kind_of_state(first):
+    """Format 3. Each piece steers the training, and `bank` comes back only through its views."""
+    model, bank, noise = Annealed(), torch.zeros(20, 12), torch.Generator().manual_seed(0)
+    optimizer, replay, visits = torch.optim.AdamW(model.parameters(), 0.01), deque(maxlen=70), defaultdict(int)
+    state = {"model": model, "optimizer": optimizer, "replay": replay, "more": {"visits": visits, "noise": noise}}
+    state |= {"rows": [{"views": tuple(row), "notes": []} for row in bank], "tally": Tally()}
+
+    def shifted(batch):
+        shift = bank.mean() + visits[0] / 9 + state["tally"].calls / 20 + torch.rand((), generator=noise)
+        return loss(model, (batch[0] + torch.from_numpy(replay[0].inputs) + shift, batch[1]))
+
+    with treadle.Loop(table(), state=state, batch_size=8, **keywords(first)) as loop:
+        for step in loop:
+            replay.extend(Seen(row.numpy().copy(), step.number) for row in step.batch[0])
+            visits[step.number % 3] += 1
+            state["tally"].calls += 1
+            bank[step.number % 20] += 1
+            step.log(step.update(optimizer, shifted))
+    return {"model": model, "optimizer": optimizer}
+
+
 PROGRAMS = {
     program.__name__: program
     for program in (
         *(format_1, stateful_sampler, stateful_stream, two_optimizers, fp16, compiled, two_ranks),
         *(average_with_batch_norm, channels_last, torch_scheduler, pretrained_in_eval_mode, finished, extended),
         *(classify, cells_search, cells_train, widths, sequence, driving),
-        adapter,
+        *(adapter, every_kind_of_state),
     )
 }
 
