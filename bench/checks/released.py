@@ -2,7 +2,7 @@
 
     python -m bench.checks.released 6ac12c3 [pytest's flags, such as -n 2 or -k docs]
 
-That commit's own tests run its Python blocks and its examples. The commands in its shell blocks are parsed, and not run.
+That commit's own tests run its Python blocks and its examples. The commands in its shell blocks are only parsed.
 """
 
 import argparse
