@@ -9,9 +9,10 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from watch.browsing import browser, visit  # noqa: F401
-from watch.toys import at, train, written_run
+from watch.toys import at, distance, train, written_run
 
 import treadle
+from treadle.cli import main
 from treadle.recipes.cells.drawing import search_section
 from treadle.recipes.cells.genotype import SEARCHED
 
@@ -19,6 +20,10 @@ from treadle.recipes.cells.genotype import SEARCHED
 expect.set_options(timeout=60_000)
 PHONE = {"width": 390, "has_touch": True, "is_mobile": True}
 LONG = "resnet50-imagenet-lr0.1-warmup5-cosine-mixup0.2-cutmix1.0-seed"
+
+
+def hold_then_fall(progress):
+    return min(1, 2 - 2 * progress)
 
 
 def card(page, title):
@@ -59,6 +64,14 @@ def many():
     return treadle.report(*runs)
 
 
+@pytest.fixture(scope="module")
+def width_search(tmp_path_factory):
+    run = tmp_path_factory.mktemp("search")
+    flags = "--steps 1 --samples 2 --shared-epochs 1 --train-size 32 --valid-size 20 --calibration 16 --finalists 1"
+    assert main(["widths", "search", *flags.split(), "--jobs", "0", "--ratios", "0.25", "1", "--run", str(run)]) == 0
+    return treadle.open(run)
+
+
 def test_axes_and_colors_say_what_the_numbers_are(visit, one):
     page = visit(one)
     loss = card(page, "loss")
@@ -73,6 +86,41 @@ def test_axes_and_colors_say_what_the_numbers_are(visit, one):
     page.emulate_media(color_scheme="dark")
     expect(loss.locator(".ygrid").first).to_have_css("stroke", "rgb(48, 53, 61)")
     expect(loss.locator(".ytick")).to_have_text(["0.1", "0.2", "0.5", "1"])
+
+
+def test_a_data_set_keeps_its_color_and_name_in_charts_that_train_is_not_in(visit):
+    rows = [
+        {"step": n, "train/loss": 1 / n, "train/tokens": 1_234_567 * n}
+        | {f"valid/{name}/{score}": n for name in ("day", "night") for score in ("loss", "iou")}
+        for n in (1, 2)
+    ]
+    page = visit(treadle.report(written_run("run", rows)))
+    loss, iou = card(page, "loss"), card(page, "iou")
+    assert drawn(iou) == {name: drawn(loss)[name] for name in ("valid/day", "valid/night")}
+    loss.get_by_role("button", name="valid/day").click()
+    expect(iou.locator(".js-line")).to_have_count(1)
+    card(page, "tokens").locator(".plot").press("End")
+    expect(card(page, "tokens").locator("output")).to_have_text("train, step 2: 2,469,134")
+
+
+def test_every_axis_of_a_phone_has_two_ticks_that_do_not_touch(visit):
+    section = treadle.Section("Costs")
+    for low, high in (0.3, 3.6), (1.2, 8.8), (5.5, 12), (20.5, 38):
+        section.chart(lines={"a": ([low * 1e6, high * 1e6], [0, 1])})
+    for chart in visit(section.write("page.html"), **PHONE).locator(".chart").all():
+        boxes = [tick.bounding_box() for tick in chart.locator(".xtick").all()]
+        assert len(boxes) > 1 and all(a["x"] + a["width"] < b["x"] for a, b in pairwise(boxes))
+
+
+def test_settings_are_words(visit):
+    config = {"loss": torch.nn.functional.gelu, "act": torch.nn.ReLU, "score": distance, "ones": torch.ones}
+    config |= {"on": torch.device("cuda", 1), "sets": ["day", "night"], "sizes": [[1, 2], [3]], "tag": "<unk>"}
+    page = visit(treadle.report(train(config=config, schedule=hold_then_fall, log=3)))
+    shown = dict(zip(*(card(page, "Settings").locator(tag).all_inner_texts() for tag in ("dt", "dd")), strict=True))
+    assert "; ".join(shown[name] for name in config) == (
+        "gelu; ReLU; distance; ones; cuda:1; day, night; (1, 2), (3); <unk>"
+    )
+    assert (shown["schedule.optimizer"], shown["log"]) == ("the function hold_then_fall", "every 3 steps")
 
 
 def test_the_mouse_zooms_goes_back_and_saves(visit, one):
@@ -174,6 +222,31 @@ def test_long_names_leave_a_phone_its_plots_and_stay_in_tables(visit, many):
     before = results.locator("td").first.bounding_box()
     assert results.locator(".scroll").evaluate("(table) => (table.scrollLeft = 9999, table.scrollLeft)") > 200
     assert results.locator("td").first.bounding_box() == before and before["width"] < 195
+
+
+def test_an_unfinished_driving_run_gives_no_total_of_some_densities(visit):
+    pytest.importorskip("highway_env")
+    from treadle.recipes.driving.pipeline import settings, summary
+    from treadle.recipes.driving.sim.scoring import Score
+
+    planned = settings.Pipeline(models=["straight", "expert"], looks=["seen"], densities=["empty", "dense"])
+    driven = [("straight", "empty", 0), ("straight", "dense", 2), ("expert", "empty", 0)]
+    (run := written_run("run", status="stopped")).joinpath("outputs").mkdir()
+    scores = [Score(model, "seen", density, 4, *[1 - bad / 4] * 6, bad, 0, 0) for model, density, bad in driven]
+    summary.write(run, planned, scores)
+    page = visit(treadle.report(run))
+    expect(page.get_by_text("Unfinished: 3 of 4 scores")).to_be_visible()
+    _, total = card(page, "Over all densities").locator("tr").all_inner_texts()
+    assert "straight" in total and "75%" in total
+
+
+@pytest.mark.parametrize("width", [1300, 390])
+def test_a_width_search_opens_with_the_found_widths_and_their_cost(visit, width_search, width):
+    page, found = visit(treadle.report(width_search), width), width_search.metrics
+    row = page.locator("main > :first-child tr").nth(1)
+    for text in found["search/found"], f"{found['search/found_macs']:,.0f}":
+        box = row.get_by_role("cell", name=re.compile(f"^{text.replace(',', ', ?')}$")).bounding_box()
+        assert box["x"] + box["width"] <= width and box["y"] + box["height"] < 600
 
 
 @pytest.mark.parametrize("width", [1300, 390])

@@ -64,13 +64,29 @@ def test_compared_vectors_have_a_chart_for_each_element():
 
 def test_runs_that_differ_only_in_their_seed_are_averaged():
     for seed, loss in enumerate([1, 2, 6]):
-        written_run(f"a{seed}", config={"rate": 1, "seed": seed}, metrics={"valid/loss": loss})
+        rows = [{"step": 1, "valid/loss": loss}]
+        written_run(f"a{seed}", rows, {"rate": 1, "seed": seed}, metrics={"valid/loss": loss})
     written_run("b0", config={"rate": 2, "seed": 0}, metrics={"valid/loss": 5})
     written_run("b1", config={"rate": 2, "seed": 1}, metrics={"valid/loss": 99}, status="stopped")
     assert main(["report", "."]) == 0
     section = re.search("standard deviation(.*?)</section>", body("comparison.html"), re.DOTALL)[1]
     words = " ".join(re.sub("<.*?>", " ", section).split())
-    assert words == "rate runs valid/loss 1 3 3 ± 2.6 2 1 5 Not finished, so not counted b1 stopped"
+    assert words == "rate runs valid/loss 1 3 3 ± 2.6 ★ 2 1 5 Not finished, so not counted b1 stopped"
+
+
+@pytest.mark.parametrize(
+    ("names", "winner"),
+    [
+        (["train/loss", "valid/f1"], "best valid/f1 4 b"),
+        (["valid/perplexity"], "best valid/perplexity 1 a"),
+        (["train/loss", "valid/odd"], "best train/loss 1 a"),
+    ],
+)
+def test_runs_with_no_rule_are_ranked_by_the_usual_scores(names, winner):
+    for run, values in {"a": [1, 3], "b": [4, 2]}.items():
+        written_run(run, [{"step": step} | dict.fromkeys(names, value) for step, value in enumerate(values)])
+    tiles = re.search('class="tiles">(.*?)<section', body(treadle.report("a", "b")), re.DOTALL)[1]
+    assert re.sub("<.*?>", " ", tiles.replace("<wbr>", "")).split() == winner.split()
 
 
 @given(st.integers(0, 1000), st.integers(1, 3000), st.integers(8, 200), st.booleans())

@@ -65,8 +65,12 @@ class Curve:
         return Curve(steps.round().astype(np.int64), values)
 
     def points(self) -> dict[str, list[Any]]:
-        values = [float(f"{value:.6g}") if value == value else None for value in self.values.tolist()]
-        return {"x": self.steps.tolist(), "y": values}
+        return {"x": self.steps.tolist(), "y": list(map(_short, self.values.tolist()))}
+
+
+def _short(value: float) -> float | None:
+    """To six digits, but a count keeps all of its own."""
+    return None if value != value else value if value.is_integer() else float(f"{value:.6g}")
 
 
 def _stretches(values: np.ndarray, most: int, filler: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The HTML templates, and writing a page from them."""
 
 import os
+import re
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
@@ -39,7 +40,7 @@ def render(template: str, **content: Any) -> str:
 def _templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader("treadle.display", "page")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    templates.filters["shown"] = shown
+    templates.filters.update(shown=shown, pieces=re.compile(r"(?<=[/._,])(?=\w)").split)
     templates.globals.update(palette=colors.PALETTE, look=colors.look)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates

@@ -50,10 +50,11 @@ def charts(logs: Mapping[str, Logged]) -> list[Panel]:
     """For one run, a chart for each quantity over all its data sets. For several, a chart for each name."""
     groups: dict[str, list[tuple[str, int | None, Curve]]] = {}
     for place, (run, logged) in enumerate(logs.items()):
+        sets = _data_sets(logged)
         for name, lines in logged.numbers.items():
             if name in BOOKKEEPING:
                 continue
-            title, label = _placed(name, logged)
+            title, label = _placed(name, sets)
             for line in lines:
                 if len(logs) == 1 and logged.forked_at:
                     halves = zip((", parent", ""), line.split(logged.forked_at), strict=True)
@@ -72,12 +73,18 @@ def charts(logs: Mapping[str, Logged]) -> list[Panel]:
     ]
 
 
-def _placed(name: str, logged: Logged) -> tuple[str, str]:
+def _data_sets(logged: Logged) -> set[str]:
+    """Such as the "night" of valid/night/loss, which is known by there being a train/loss."""
+    found = (name.split("/", 2) for name in logged.numbers if name.startswith(("valid/", "test/")))
+    return {parts[1] for parts in found if len(parts) == 3 and f"train/{parts[2]}" in logged.numbers}
+
+
+def _placed(name: str, sets: set[str]) -> tuple[str, str]:
     """The chart that a name belongs in, and its label there."""
     parts = name.split("/")
     if parts[0] not in ("train", "valid", "test", "validator") or len(parts) == 1:
         return name, name
-    has_set = parts[0] == "validator" or (parts[0] != "train" and "/".join(["train", *parts[2:]]) in logged.numbers)
+    has_set = parts[0] == "validator" or (parts[0] != "train" and parts[1] in sets)
     cut = 2 if has_set and len(parts) > 2 else 1
     return "/".join(parts[cut:]), "/".join(parts[:cut])
 
@@ -148,7 +155,7 @@ def stored_sections(run: Run, page: Path) -> list[dict[str, Any]]:
             members = [_with_links(sections.drawable(panel), run, page) for panel in section["panels"]]
             found.append((float(section["order"]), str(section["title"]), members))
         except (OSError, UsageError, KeyError, TypeError, ValueError):
-            found.append((math.inf, file.stem, [_note("", f"{file.name} is damaged, and was passed over.")]))
+            found.append((math.inf, file.stem, [_damaged(file)]))
     found.sort(key=lambda entry: entry[:2])
     return [{"title": title, "panels": panels, "leads": order < 0} for order, title, panels in found]
 
@@ -176,7 +183,7 @@ def profile(run: Run) -> list[Panel]:
         found = read_json(file)
         return [table("", shares.HEADER, shares.rows(found)), _note("", "\n".join(shares.notes(found, Path())))]
     except (OSError, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
-        return [_note("", f"{file.name} is damaged, and was passed over.")]
+        return [_damaged(file)]
 
 
 def settings_of(run: Run) -> dict[str, Any]:
@@ -242,15 +249,16 @@ def table(title: str, header: list[str], rows: list[list[Any]]) -> Panel:
 
 def pairs(title: str, items: Iterable[tuple[str, Any]]) -> Panel:
     """Names and values. Numbers are shown in full, as settings must be."""
-    return {"kind": "pairs", "title": title, "rows": [(name, str(value)) for name, value in items if _is_set(value)]}
-
-
-def _is_set(value: Any) -> bool:
-    return value not in (None, "", [], {})
+    rows = [(name, str(value)) for name, value in items if value not in (None, "", [], {})]
+    return {"kind": "pairs", "title": title, "rows": rows}
 
 
 def _note(title: str, text: str) -> Panel:
     return {"kind": "text", "title": title, "text": text}
+
+
+def _damaged(file: Path) -> Panel:
+    return _note("", f"{file.name} is damaged, and was passed over.")
 
 
 def _flat(value: Any, prefix: str = "", joins: bool = True) -> Iterator[tuple[str, Any]]:

@@ -23,8 +23,8 @@ def encode(picture: Any) -> bytes:
     return buffer.getvalue()
 
 
-def data_address(png: bytes) -> str:
-    return "data:image/png;base64," + base64.b64encode(png).decode()
+def data_address(picture: bytes, kind: str = "png") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
 
 
 def logged_picture(run: Path | None, value: dict[str, Any], longest: int) -> PIL.Image.Image | None:

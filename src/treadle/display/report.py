@@ -12,7 +12,7 @@ from treadle.display import panels
 from treadle.display.curves import Curve, Logged
 from treadle.display.pages import render, write_page
 from treadle.display.panels import Panel
-from treadle.display.scores import best_columns, tested
+from treadle.display.scores import best_columns, directions, marked, tested
 from treadle.display.settings import told_apart
 from treadle.display.words import duration, shown
 from treadle.errors import UsageError
@@ -76,7 +76,9 @@ def _several(runs: dict[str, Run], page: Path) -> dict[str, Any]:
     values = {key: [own.get(key) for own in settings] for own in settings for key in own}
     differing = {key: told_apart(key, own) for key, own in values.items() if len(set(map(str, own))) > 1}
     shared = panels.settings("Settings in common", {key: own[0] for key, own in values.items() if key not in differing})
-    results = _results(runs, logs)
+    bests = {name: panels.bests(run) for name, run in runs.items()}
+    signs = directions(runs, logs, bests)
+    results = best_columns(logs, bests, signs) | _latest(runs, logs)
     tables = [_by_run("Results", runs, results, page)]
     if differing := {key: own for key, own in differing.items() if set(own) != {"–"}}:
         tables.append(_by_run("Settings that differ", runs, differing, page))
@@ -91,7 +93,7 @@ def _several(runs: dict[str, Run], page: Path) -> dict[str, Any]:
         "errors": [(f"{name} failed", run.error) for name, run in runs.items() if run.error],
         "tiles": _winners(list(runs), results),
         "parts": [
-            *_part("Over seeds and folds", _repeats([run for run in runs.values() if run.path])),
+            *_part("Over seeds and folds", _repeats([run for run in runs.values() if run.path], signs)),
             *_part("Runs", tables),
             *(part | {"runs": list(runs)} for part in _part("Curves", panels.charts(logs))),
             *_part("Settings", [shared]),
@@ -100,10 +102,8 @@ def _several(runs: dict[str, Run], page: Path) -> dict[str, Any]:
     }
 
 
-def _results(runs: dict[str, Run], logs: dict[str, Logged]) -> dict[str, list[Any]]:
-    """The best scores, and then the latest."""
-    columns = best_columns(runs, logs, {name: panels.bests(run) for name, run in runs.items()})
-    columns |= {"status": [run.status for run in runs.values()], "step": [run.step for run in runs.values()]}
+def _latest(runs: dict[str, Run], logs: dict[str, Logged]) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {fact: [getattr(run, fact) for run in runs.values()] for fact in ("status", "step")}
     scores = [_scores(run) for run in runs.values()]
     if any(has_tests := [any(metric.startswith("test/") for metric in own) for own in scores]):
         columns["tested"] = [
@@ -128,17 +128,18 @@ def _by_run(title: str, runs: dict[str, Run], columns: dict[str, list[Any]], pag
     return panels.table(title, ["run", *columns], rows) | {"swatches": True, "wide": True}
 
 
-def _repeats(runs: list[Run]) -> list[Panel]:
+def _repeats(runs: list[Run], signs: dict[str, int]) -> list[Panel]:
     """The table of `treadle table`, if some runs differ only in seed or fold."""
     found = compared(runs) if runs else None
     if found is None or len(found.rows) == len(runs):
         return []
     header, *rows = found.cells()
-    worded = [told_apart(name, own) for name, own in zip(header, zip(*rows, strict=True), strict=True)]
-    means = panels.table("Mean ± standard deviation", header, [list(row) for row in zip(*worded, strict=True)]) | {
-        "wide": True
-    }
-    return [means, panels.pairs("Not finished, so not counted", found.unfinished.items())]
+    columns = []
+    for name, cells in zip(header, zip(*rows, strict=True), strict=True):
+        means = [row.metrics[name].mean if name in row.metrics else None for row in found.rows]
+        columns.append(marked(cells, means, signs[name]) if name in signs else told_apart(name, cells))
+    table = panels.table("Mean ± standard deviation", header, [list(row) for row in zip(*columns, strict=True)])
+    return [table | {"wide": True}, panels.pairs("Not finished, so not counted", found.unfinished.items())]
 
 
 def _records(run: Run) -> list[Panel]:

@@ -1,6 +1,6 @@
 """Which weights a run's test scores are of, and which of several runs is best."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,11 @@ import numpy as np
 from treadle.display.curves import Logged
 from treadle.runs.run import Run, parse_rule
 
-SIGNS = {"loss": 1, "accuracy": -1}
+LOWER = ("loss", "perplexity", "error", "mae", "mse", "rmse", "wer", "cer")
+HIGHER = ("accuracy", "acc", "f1", "auc", "auroc", "iou", "miou", "dice", "bleu")
+SIGNS = dict.fromkeys(LOWER, 1) | dict.fromkeys(HIGHER, -1)
 """With which lower is better, for the scores that need no rule to say so."""
+Bests = Mapping[str, Mapping[str, Any]]
 
 
 def tested(run: Run, logged: Logged) -> str:
@@ -38,28 +41,36 @@ def _best_tested_step(run: Run) -> int | None:
     return best["step"] if best and run.notes.get("test_weights") == "best" else None
 
 
-def best_columns(
-    runs: Mapping[str, Run], logs: Mapping[str, Logged], bests: Mapping[str, Mapping[str, Any]]
-) -> dict[str, list[Any]]:
-    """Each run's best of each score that has a direction, with the winner marked. The first also gets its step."""
+def directions(runs: Mapping[str, Run], logs: Mapping[str, Logged], bests: Bests) -> dict[str, int]:
+    """The sign of each score that runs can be ranked by. Training scores count only if there are no others."""
     signs = {name: sign for run in runs.values() for sign, name in map(parse_rule, run.best)}
     for run, logged in logs.items():
         for name, best in bests[run].items():  # a validator stores its best, but not its rule
             seen = logged.numbers[name][0].values if name in logged.numbers else np.empty(0)
             if (seen != best["value"]).any():
                 signs.setdefault(name, 1 if (seen > best["value"]).any() else -1)
-    for name in (name for logged in logs.values() for name in logged.numbers if name.startswith("valid")):
-        if sign := SIGNS.get(name.rpartition("/")[2]):
-            signs.setdefault(name, sign)
+    names = (name for logged in logs.values() for name in logged.numbers)
+    known = {name: sign for name in names if (sign := SIGNS.get(name.rpartition("/")[2]))}
+    signs |= {name: sign for name, sign in known.items() if name.startswith("valid") and name not in signs}
+    return signs or known
+
+
+def best_columns(logs: Mapping[str, Logged], bests: Bests, signs: Mapping[str, int]) -> dict[str, list[Any]]:
+    """Each run's best of each score, with the winner marked. The first also gets its step."""
     columns: dict[str, list[Any]] = {}
     for name, sign in signs.items():
-        found = [bests[run].get(name) or _best_of(logs[run], name, sign) for run in runs]
+        found = [bests[run].get(name) or _best_of(logged, name, sign) for run, logged in logs.items()]
         values = [best.get("value") for best in found]
-        top = min((value for value in values if value is not None), key=lambda value: sign * value, default=None)
-        if top is not None:
-            columns[f"best {name}"] = [{"winner": value} if value == top else value for value in values]
+        if any(value is not None for value in values):
+            columns[f"best {name}"] = marked(values, values, sign)
             columns.setdefault("at step", [best.get("step") for best in found])
     return columns
+
+
+def marked(cells: Sequence[Any], values: Sequence[float | None], sign: int) -> list[Any]:
+    """A table's column, where the cells with the best value are winners."""
+    top = sign * min((sign * value for value in values if value is not None and value == value), default=np.nan)
+    return [{"winner": cell} if value == top else cell for cell, value in zip(cells, values, strict=True)]
 
 
 def _best_of(logged: Logged, name: str, sign: int) -> dict[str, Any]:

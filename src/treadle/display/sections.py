@@ -1,6 +1,5 @@
 """A recipe's own part of the report. It is stored as data, so building a report runs no recipe."""
 
-import base64
 import hashlib
 import math
 import os
@@ -53,8 +52,7 @@ class Section:
 
     def animation(self, gif: str | os.PathLike[str], *, title: str = "", alt: str = "") -> Self:
         """A GIF file, stored whole. `alt` describes it to those who cannot see it."""
-        source = "data:image/gif;base64," + base64.b64encode(Path(gif).read_bytes()).decode()
-        return self._add("images", title, sources=[source], captions=[""], alt=alt)
+        return self._add("images", title, sources=[data_address(Path(gif).read_bytes(), "gif")], captions=[""], alt=alt)
 
     def heatmap(
         self,
@@ -110,7 +108,8 @@ class Section:
 
     def save(self, run: "Run | str | os.PathLike[str]") -> None:
         """Store the section in a run, in place of any with the same title. A run with no folder stores nothing."""
-        if (folder := folder_of(run)) is None:
+        folder = local_path(run) if isinstance(run, str | os.PathLike) else run.path
+        if folder is None:
             return
         (folder / FOLDER).mkdir(parents=True, exist_ok=True)
         words = "-".join(re.findall("[a-z0-9]+", self.title.lower()))[:60]
@@ -132,10 +131,6 @@ def drawable(panel: dict[str, Any]) -> dict[str, Any]:
     if panel["kind"] == "table":  # in a report's own tables, a dict is a link or a winner
         return panel | {"rows": [[str(c) if isinstance(c, dict) else c for c in row] for row in panel["rows"]]}
     return panel | layout(panel["edges"]) if panel["kind"] == "graph" else panel
-
-
-def folder_of(run: "Run | str | os.PathLike[str]") -> Path | None:
-    return local_path(run) if isinstance(run, str | os.PathLike) else run.path
 
 
 def _labels(labels: Iterable[Any], count: int, what: str) -> list[str]:

@@ -5,12 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 TRIGGERS = ("log", "validate", "save")
+_NAME = r"(?:[\w<>]+\.)*(\w+|<lambda>)"
+REPRS = {
+    r" at 0x\w+>": ">",
+    rf"<(?:built-in )?(?:function|method) {_NAME}(?: of \w+ object)?>": r"\1",
+    rf"<class '{_NAME}'>": r"\1",
+    rf"<{_NAME} object>": r"\1",
+    r"\bdevice\(type='(\w+)'\)": r"\1",
+    r"\bdevice\(type='(\w+)', index=(\d+)\)": r"\1:\2",
+}
 
 
 def in_words(name: str, value: Any) -> str:
     """Empty for what is stored only so that a change is noticed."""
     if value is None or any(part.startswith("_") for part in name.split(".")[1:]):
         return ""
+    if isinstance(value, list):
+        words = [in_words(name, each) or "None" for each in value]
+        return ", ".join(
+            f"({text})" if isinstance(each, list) else text for text, each in zip(words, value, strict=True)
+        )
     text = str(value)
     if text.lstrip("'\"").startswith("code python"):
         return _function(text)
@@ -18,7 +32,9 @@ def in_words(name: str, value: Any) -> str:
         return _trigger(text)
     if name.startswith("schedule") and (call := re.fullmatch(r"(\w+)\((.*)\)", text)):
         return ": ".join(filter(None, [call[1], re.sub(r"\b(\w+)=", r"\1 ", call[2])]))
-    return re.sub(r"<(?:function |class ')?(?:[\w<>]+\.)*([\w<>]+)(?:'|(?: object)? at 0x\w+)>", r"\1", text)
+    for pattern, plain in REPRS.items():
+        text = re.sub(pattern, plain, text)
+    return text
 
 
 def told_apart(name: str, values: Sequence[Any]) -> list[str]:
@@ -34,9 +50,9 @@ def told_apart(name: str, values: Sequence[Any]) -> list[str]:
 
 
 def _function(stored: str) -> str:
-    """Its first line is hashes. Its source may follow."""
+    """Its first line is hashes. Its source may follow, or for a library's function its name."""
     source = stored.partition("\n")[2]
-    if named := re.match(r"(?:@.*\n)*def (\w+)", source):
+    if named := re.match(r"(?:(?:@.*\n)*def |# code = '(?:\w+\.)*(?=\w+'))(\w+)", source):
         return f"the function {named[1]}"
     return source.partition("\n")[0][:200] if source.startswith("lambda") else "a function"
 

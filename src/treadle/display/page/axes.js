@@ -5,6 +5,7 @@ const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const extent = (values) => values.reduce(([low, high], v) => [Math.min(low, v), Math.max(high, v)], [Infinity, -Infinity]);
 const LETTER = 7; // pixels
 const IN_FULL = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 12 });
+const rounded = (value) => (typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(6) : value);
 
 function written(value) {
   if (typeof value !== "number") return String(value ?? "not finite");
@@ -21,9 +22,16 @@ function axis(title, more) {
 
 function evenTicks([low, high], most, least = 0) {
   const power = 10 ** Math.floor(Math.log10((high - low) / most));
-  const step = Math.max(least, power * [1, 2, 5, 10].find((each) => each * power * most >= high - low));
+  const steps = [0.5, 1, 2, 5, 10].map((each) => each * power);
+  const place = steps.findIndex((step) => step * most >= high - low);
+  const [finer, ticks] = [steps[place - 1], steps[place]].map((step) => multiples(Math.max(least, step), low, high));
+  // One tick would give no scale.
+  return ticks.length > 1 ? ticks : finer.filter((_, n) => finer.length <= most || n % 2 === 0);
+}
+
+function multiples(step, low, high) {
   const first = Math.ceil(low / step);
-  return Array.from({ length: Math.min(most + 1, Math.floor(high / step) - first + 1) }, (_, n) => (first + n) * step);
+  return Array.from({ length: Math.min(50, Math.floor(high / step) - first + 1) }, (_, n) => (first + n) * step);
 }
 
 // The range is in powers of ten, as Plotly has it.

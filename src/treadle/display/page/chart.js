@@ -46,12 +46,13 @@ class Chart extends Plot {
 
   traces(series) {
     const { color, dash } = series.look;
+    const hasDots = series.x.length <= (this.panel.series.length > 8 ? 3 : 40); // they would hide a crowd's dashes
     const trace = {
       x: series.points.map((point) => point.x),
       y: series.points.map((point) => point.y),
       text: series.points.map((point) => this.reading(series, point).map(safe).join("<br>")),
       name: safe(series.name),
-      mode: !series.joined ? "markers" : series.x.length <= 40 ? "lines+markers" : "lines",
+      mode: !series.joined ? "markers" : hasDots ? "lines+markers" : "lines",
       line: { color, dash, width: 1.8, simplify: false },
       marker: { color, size: series.joined && series.x.length > 1 ? 5 : 9 },
       hoverinfo: "text",
@@ -62,7 +63,7 @@ class Chart extends Plot {
   }
 
   reading(series, { n }) {
-    const [x, y] = [series.x[n], series.y[n]].map((v) => (Number.isInteger(v) || typeof v !== "number" ? v : +v.toPrecision(6)));
+    const [x, y] = [series.x[n], series.y[n]].map(rounded);
     const place = `${this.panel.x ?? ""} ${written(x)}`.trim();
     return [series.name, series.labels?.[n], `${place}: ${written(y)}`].filter((part) => part != null);
   }

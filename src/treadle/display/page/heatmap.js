@@ -44,9 +44,8 @@ class Heatmap extends Plot {
   }
 
   reading(row, column) {
-    const value = this.panel.values[row][column];
     const isMarked = this.panel.marks?.some((mark) => mark[0] === row && mark[1] === column);
-    const number = written(typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(6) : value);
+    const number = written(rounded(this.panel.values[row][column]));
     return `${this.panel.rows[row]}, ${this.panel.columns[column]}: ${number}${isMarked ? " (outlined)" : ""}`;
   }
 
