@@ -2,7 +2,7 @@
 
 python -m bench.recipes.cells_finals FOLDER
 
-There is a search for each seed, and each cell that is compared is retrained by `cells train`. The same command continues.
+Each seed has a search, and each cell that is compared is retrained by `cells train`. The same command continues.
 """
 
 from dataclasses import replace
