@@ -328,6 +328,7 @@ def test_a_module_may_hold_dataclasses_enums_and_nested_containers(stops, same_o
         model = net()
         model.phase, model.level, model.tally, model.late = Phase.WARM, GROUND, Tally(), None
         model.inside = {"tallies": [Tally()], "steps": [], "sum": torch.zeros(())}
+        model.counts = defaultdict(lambda: 10)
         return model
 
     def go(hook):
@@ -339,6 +340,7 @@ def test_a_module_may_hold_dataclasses_enums_and_nested_containers(stops, same_o
             model.inside["tallies"][0].value += 1
             model.inside["steps"].append(step.number)
             model.inside["sum"] += 1
+            model.counts[step.number // 3] += 1
 
         model = kept if same_objects else build()
         return train("run", model=model, steps=6, hooks=[edit, hook])[0]
@@ -347,6 +349,7 @@ def test_a_module_may_hold_dataclasses_enums_and_nested_containers(stops, same_o
     model = interrupted(go, stops)
     assert (model.phase, model.level, model.tally, model.late) == (Phase.MAIN, Level(6), Tally(6), Level(7))
     assert model.inside == {"tallies": [Tally(6)], "steps": [1, 2, 3, 4, 5, 6], "sum": 6}
+    assert model.counts == {0: 12, 1: 13, 2: 11}
     assert (Phase.WARM.name, GROUND) == ("WARM", Level(0))
 
 

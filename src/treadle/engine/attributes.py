@@ -27,8 +27,9 @@ from treadle.engine.containers import (
 )
 from treadle.engine.context import Resume
 from treadle.runs.subclasses import loaded_class
+from treadle.trees import walk
 
-MOST_COPIED = 1000  # items
+MOST_COPIED = 1000  # items; of more, the copy is shallow
 CONTAINERS = (list, tuple, deque, set, dict, defaultdict, OrderedDict, Counter)
 Key = tuple[str, str]  # a module's path, and the attribute's name
 
@@ -88,7 +89,9 @@ class Attributes:
             for (path, name), value in values.items():
                 if path in owners:
                     live = vars(owners[path]).get(name)
-                    shared = isinstance(value, list | dict | deque | set) and type(live) is type(value)
+                    # A defaultdict whose factory is code was stored as a dict.
+                    alike = type(live) is type(value) or (type(live), type(value)) == (defaultdict, dict)
+                    shared = alike and isinstance(value, list | dict | deque | set)
                     vars(owners[path])[name] = refill(live, value) if shared else value
 
     def revert_unsaved(self) -> None:
@@ -100,16 +103,23 @@ class Attributes:
 
 
 def _on_entry(value: Any) -> tuple[Any, Any]:
-    """Its mark or flaw, and what to put back: a copy, which of a large value is shallow."""
+    """Its mark or flaw, and what to put back."""
     if is_users_object(value):
         return Flaw.NOT_PLAIN, value
-    flaw = _flaw(value)
-    objects = [] if flaw else [each for level in levels([value], _inside) for each in level]
+    if flaw := _flaw(value):
+        return flaw, _copied(value)
+    objects = [each for level in levels([value], _inside) for each in level]
     numbers = sum(math.prod(each.shape) for each in objects if isinstance(each, Tensor | np.ndarray))
-    if objects and numbers <= MOST_ITEMS and sum(len(_inside(each)) for each in objects) <= MOST_COPIED:
-        return _mark(value), copy.deepcopy(value, {id(each): each.clone() for each in objects if type(each) is Tensor})
-    is_mutable = isinstance(value, list | dict | deque | set | np.ndarray)
-    return flaw or _mark(value), copy.copy(value) if is_mutable else value
+    if numbers > MOST_ITEMS or sum(len(_inside(each)) for each in objects) > MOST_COPIED:
+        return _mark(value), _copied(value)
+    return _mark(value), walk(_copied, value, is_leaf=lambda each: type(each) not in CONTAINERS)
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is Tensor and not value.requires_grad and value.numel() <= MOST_ITEMS:
+        return value.clone()
+    is_record = is_dataclass(value) and _is_container(type(value))
+    return copy.copy(value) if is_record or isinstance(value, list | dict | deque | set | np.ndarray) else value
 
 
 def _flaw(value: Any) -> Flaw | None:
