@@ -30,10 +30,10 @@ class Ranks:
         self._control = _control_group(dist.group.WORLD) if self.size > 1 else None
         self.gather_if_several = self.gather if self.size > 1 else None
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, group: Any = None) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self._control)
+            dist.all_gather_object(values, value, group or self._control)
         return values
 
     def on_rank0(self, work: Callable[[], T]) -> T:

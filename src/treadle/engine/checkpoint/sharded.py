@@ -26,14 +26,7 @@ SECONDS_TO_APPEAR = 10  # a mount may remember for a while that a name was absen
 
 def gather_for_thread(ranks: Ranks) -> Callable[[Any], list[Any]]:
     """A gather on a group of its own, which the threads that write may use while training uses the others."""
-    group = _writers_group(dist.group.WORLD)
-
-    def gather(value: Any) -> list[Any]:
-        values = [value] * ranks.size
-        dist.all_gather_object(values, value, group)
-        return values
-
-    return gather
+    return partial(ranks.gather, group=_writers_group(dist.group.WORLD))
 
 
 @cache
