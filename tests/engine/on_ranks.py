@@ -180,6 +180,21 @@ def streams():
     return len(batches), run.metrics["valid/batches"], (run.path / "log.txt").read_text()
 
 
+def refused():
+    """Only rank 0 calls the sink, and its error cannot be pickled."""
+
+    class Refused(Exception):
+        pass
+
+    def sink(row):
+        raise Refused("the server is full")
+
+    try:
+        train(f"refused{RANKS}", sinks=sink)
+    except Exception as error:
+        return str(error), treadle.open(f"refused{RANKS}").checkpoints
+
+
 def killed():
     """Under torchrun's restarts: the last rank is killed once, and the first fails once."""
     attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -199,7 +214,7 @@ def killed():
 
 
 CASES = [plain, accumulated, compiled, overlapped, sharded, sharded_resumed, by_hand, branches, tokens]
-CASES += [tokens_accumulated, scored, draws, distributed_sampler, moved, streams]
+CASES += [tokens_accumulated, refused, scored, draws, distributed_sampler, moved, streams]
 
 if __name__ == "__main__":
     chosen = [globals()[name] for name in sys.argv[1:]] or CASES

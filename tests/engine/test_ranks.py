@@ -122,6 +122,12 @@ def test_a_signal_to_one_rank_stops_both_at_one_checkpoint(results):
     assert [result["moved"][1:4] for result in results[2]] == [(2, "stopped", [2])] * 2
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_any_error_of_rank_0_reaches_all_ranks_and_the_step_is_saved(results, ranks):
+    assert all(result["refused"][0].endswith("the server is full") for result in results[ranks])
+    assert results[ranks][0]["refused"][1] == [3]
+
+
 def test_a_run_moves_from_two_ranks_to_one_to_three(results):
     rows = torch.cat([result["moved"][0] for ranks in (2, 1, 3) for result in results[ranks]])
     assert sorted(rows.tolist()) == list(range(50))

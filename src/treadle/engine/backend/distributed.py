@@ -2,12 +2,13 @@
 
 import atexit
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -45,7 +46,8 @@ class Ranks:
             try:
                 outcome[0] = work()
             except Exception as error:
-                outcome[1] = error
+                dist.broadcast_object_list([None, _sendable(error)], 0, self._control)
+                raise
         dist.broadcast_object_list(outcome, 0, self._control)
         if outcome[1] is not None:
             raise outcome[1]
@@ -87,6 +89,13 @@ class Ranks:
         Ranks.in_step = False
         if self.size > 1 and self.rank == 0 and (store := eager.default_store()) is not None:
             store.delete_key("treadle/failure")
+
+
+def _sendable(error: Exception) -> Exception:
+    """One that holds a connection, or needs keywords to be made, would leave the other ranks waiting or misled."""
+    with suppress(Exception):
+        return cast(Exception, pickle.loads(pickle.dumps(error)))
+    return RuntimeError(f"{type(error).__name__}: {error}")
 
 
 def _connect(device: torch.device) -> None:
