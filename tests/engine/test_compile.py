@@ -289,6 +289,11 @@ def test_auto_compiles_long_runs_and_waits_in_endless_ones():
     assert plan_of(endless()) == plan_of(endless())  # whatever the process has seen
 
 
+@pytest.mark.parametrize("true", [1, np.True_])
+def test_any_true_value_asks_to_compile(true):
+    assert plan_of(train(False, steps=1, compile=true))["compile_from"] == 2
+
+
 def ragged(lengths):
     generator = torch.Generator().manual_seed(0)
     return [

@@ -240,6 +240,19 @@ def test_an_update_is_torchs_whatever_its_backward_pass_or_list(oddity, accumula
     assert_close(model.state_dict(), expected.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+def test_a_later_loss_that_is_a_partial_leaves_no_gradient_outside_its_optimizer():
+    def distilled(model, teacher, batch):
+        return (model(batch[0]) - teacher(batch[0])).square().mean()
+
+    model, teacher = net(), net(seed=1)
+    state = {"model": model, "teacher": teacher, "optimizer": SGD(model.parameters(), lr=0.1)}
+    with treadle.Loop(table(), state=state, batch_size=8, steps=2, run=False, quiet=True, device="cpu") as loop:
+        for step in loop:
+            own = partial(loss, model) if step.number == 1 else partial(distilled, model, teacher)
+            step.update(state["optimizer"], own)
+    assert [parameter.grad for parameter in teacher.parameters()] == [None] * 4
+
+
 @pytest.mark.parametrize(("value", "diverges"), [(3e38, False), (math.inf, True), (math.nan, True)])
 def test_a_large_gradient_is_checked_by_its_elements_and_not_by_their_sum(value, diverges):
     model = nn.Linear(4, 4096)

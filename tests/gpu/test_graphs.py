@@ -133,6 +133,21 @@ def test_nothing_that_is_kept_is_written_over(launches, keeps_gradients):
     assert_close(kept, go(False)[1], rtol=1e-3, atol=1e-4)
 
 
+def test_a_buffer_that_the_graph_writes_to_may_be_replaced(launches):
+    def go(compile):
+        model = nn.Sequential(nn.BatchNorm1d(4), net())
+
+        def replace(step):
+            if step.number == 4:
+                model[0].running_mean = model[0].running_mean + 1
+
+        return on_gpu(False, table(48), model=model, make_optimizer=SGD, steps=8, hooks=replace, compile=compile)
+
+    result = go(True)
+    assert (compiled_from(result), launches["captures"], launches["replays"]) == (2, 2, 8)
+    assert_close(result[0].state_dict(), go(False)[0].state_dict(), rtol=1e-3, atol=1e-4)
+
+
 def test_what_the_host_draws_is_never_replayed(launches):
     def scaled(model, batch):
         return loss(model, batch)["loss"] * torch.rand(())

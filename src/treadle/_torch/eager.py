@@ -4,6 +4,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from operator import attrgetter
 from types import MethodType
 from typing import Any
@@ -38,7 +39,6 @@ def _split_like(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 foreach_add_ = _find("_foreach_add_", _one_by_one(Tensor.add_))
 foreach_lerp_ = _find("_foreach_lerp_", _one_by_one(Tensor.lerp_))
-foreach_mul = _find("_foreach_mul", _one_by_one(Tensor.mul))
 foreach_mul_ = _find("_foreach_mul_", _one_by_one(Tensor.mul_))
 foreach_norm = _find("_foreach_norm", _one_by_one(torch.linalg.vector_norm))
 fused_adam_, fused_adamw_, fused_sgd_ = map(_find, ("_fused_adam_", "_fused_adamw_", "_fused_sgd_"))
@@ -63,9 +63,8 @@ _MODULE_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backwa
 
 def hooks_of(module: nn.Module) -> list[Any]:
     """Those on the module, and on its own parameters' gradients."""
-    tables = [getattr(module, f"_{name}", None) for name in _MODULE_HOOKS]
-    tables += [getattr(parameter, "_backward_hooks", None) for parameter in module.parameters(recurse=False)]
-    return [hook for table in tables if table for hook in table.values()]
+    tables = [getattr(parameter, "_backward_hooks", None) or {} for parameter in module.parameters(recurse=False)]
+    return [hook for hook in chain(module_hooks(module), *(table.values() for table in tables)) if hook is not None]
 
 
 def cpu_has_bf16() -> bool:
@@ -148,9 +147,11 @@ def step_hooks_enabled(optimizer: Optimizer) -> Iterator[None]:
         step = MethodType(optimizer.profile_hook_step(type(optimizer).step), optimizer)
         added = {"_optimizer_step_pre_hooks": OrderedDict(), "_optimizer_step_post_hooks": OrderedDict(), "step": step}
     vars(optimizer).update(added)
-    yield
-    for name in added:
-        delattr(optimizer, name)
+    try:
+        yield
+    finally:
+        for name in added:
+            delattr(optimizer, name)
 
 
 def chained_schedulers(scheduler: Any) -> list[Any]:

@@ -1,11 +1,12 @@
 """What happens between steps: validate, log, and then finish, save or stop."""
 
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from treadle.engine import signals
+from treadle.engine.data_wait import DataWait
 from treadle.engine.options import Options
 from treadle.engine.setup import Parts
 from treadle.engine.step import Step
@@ -21,12 +22,11 @@ class BetweenSteps:
         self._save_due, self._has_sinks = Alarm(options.save), any(self._ranks.gather(bool(parts.logger.sinks)))
         self._validate = parts.context.timer.timed("validation", parts.validation)
         self._run = parts.context.timer.timed("logging", self._all_that_is_due)
+        self._data_wait = DataWait(parts.feed)
         self.quiet_until = 0.0
+        """Before the step of this number, no trigger can fire."""
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+    def close(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         parts, step = self._parts, self._parts.updates.current
         if error is None and step:  # a break
             parts.finish.save_after_break(step, parts.updates.has_stepped(step.number))
@@ -51,24 +51,22 @@ class BetweenSteps:
 
     def _stand_in(self, *events: str) -> Step:
         """For a step, at a moment when none has just run."""
-        progress = self._progress
-        step = Step(self._parts.actions, progress, progress.step, progress.epoch, False, None, [0])
+        step = Step(self._parts.actions, self._progress.step, self._progress.epoch, False, None, [0])
         step.events.update(events)
         return step
 
-    def may_be_due(self, step: Step) -> bool:
+    def __call__(self, step: Step) -> None:
+        """After each step. It mostly finds that nothing can be due."""
         parts = self._parts
         pressing = step.ends_epoch or self._progress.stop_reason or parts.signals.number or parts.logger.pending
-        return bool(pressing or step.number >= self.quiet_until or parts.status.clock() >= parts.status.next_tick)
-
-    def __call__(self, step: Step) -> None:
-        self._run(step)
+        if pressing or step.number >= self.quiet_until or parts.status.clock() >= parts.status.next_tick:
+            self._run(step)
 
     def _all_that_is_due(self, step: Step, must_validate: bool = False) -> None:
         parts, progress = self._parts, self._progress
         self._agree(step)
         records = self._collect(step, must_validate)
-        if progress.stop_reason or progress.step >= progress.limit[1] or parts.feed.epoch >= progress.limit[0]:
+        if progress.stop_reason or progress.at_limit(parts.feed.epoch):
             last = parts.validation.sources and "validation" not in step.events
             step.events.add("end")
             parts.finish.finish(step, records, self._validated(step, records) if last else {})
@@ -90,7 +88,7 @@ class BetweenSteps:
         if parts.status.clock() >= parts.status.next_tick and parts.status.tick():
             parts.saver.wait(block=False)
             if "step" in step.events:
-                parts.data_wait.review()
+                self._data_wait.review()
             if parts.folder.path and not progress.stop_reason:
                 progress.stop_reason = holds.finish_request(parts.folder.path)
         flags = parts.status.clock(), parts.signals.number, bool(progress.stop_reason)

@@ -55,6 +55,9 @@ class Progress:
     follows_progress: bool = False
     """Whether anything has read `step.progress`, so that the run's length shapes its training."""
 
+    def at_limit(self, whole_epochs: int) -> bool:
+        return whole_epochs >= self.limit[0] or self.step >= self.limit[1]
+
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("step", "epoch", "total", "limit", "follows_progress")}
 

@@ -26,7 +26,7 @@ from treadle.engine.backend.settings import warm_heap
 from treadle.engine.channels_last import channels_last
 from treadle.engine.counts import Watcher, paused_in_encoders
 from treadle.engine.fsdp import refuse_unless_fsdp
-from treadle.engine.gathering import share_of_batch
+from treadle.engine.gathering import Share
 from treadle.engine.keywords import ScoringKeywords
 from treadle.engine.modes import modes_kept
 from treadle.engine.options import Options
@@ -59,6 +59,18 @@ def _is_batched(data: Any) -> bool:
     """`collate` may be for the training data alone."""
     no_data = isinstance(data, list) and len(data) == 1 and data[0] is None
     return no_data or isinstance(data, DataLoader) or is_columns(data)
+
+
+def reading_of(options: Options, seed: int, device: torch.device, ranks: Ranks) -> Reading:
+    return Reading(
+        seed=seed,
+        batch_size=options.batch_size,
+        workers=options.workers,
+        device=device,
+        rank=ranks.rank,
+        ranks=ranks.size,
+        gather=ranks.gather,
+    )
 
 
 class Scorer:
@@ -99,7 +111,7 @@ class Scorer:
             for piece, count in self._split([(batch, count_samples(batch) if samples is None else samples)], function):
                 try:
                     self._samples = count
-                    with casting, share_of_batch(count, reading.gather) if reading.ranks > 1 else nullcontext():
+                    with casting, Share(count, reading.gather) if reading.ranks > 1 else nullcontext():
                         output = retried_without_pools(call, piece)
                 except RuntimeError as error:
                     if "does not require grad" in str(error):
@@ -233,20 +245,12 @@ def predict(
 @contextmanager
 def _scorer(model: nn.Module, sources: Iterable[Source], options: Options) -> Iterator[tuple[Scorer, Ranks]]:
     placed = devices.accelerator_of(chain(model.parameters(), model.buffers()), by_rank=False)
-    named = None if placed and options.device == "auto" else options.device
+    named = options.named_device if placed else options.device
     device = devices.pick_device(named or placed or "cpu")
     if named is not None and not devices.is_spread(model):
         model.to(device)
     ranks, precision = Ranks(device), devices.pick_precision(options.precision, device)
-    reading = Reading(
-        seed=options.seed or 0,
-        batch_size=options.batch_size,
-        workers=options.workers,
-        device=device,
-        rank=ranks.rank,
-        ranks=ranks.size,
-        gather=ranks.gather,
-    )
+    reading = reading_of(options, options.seed or 0, device, ranks)
     with devices.selected(device, precision), warm_heap(not options.plain), ExitStack() as exits:
         exits.enter_context(channels_last([model], options.channels_last, device, precision))
         for source in sources:

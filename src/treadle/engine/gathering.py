@@ -1,9 +1,7 @@
 """`all_gather`: every rank's rows inside a loss, with their gradients, as a contrastive loss needs for negatives."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -16,25 +14,21 @@ class CannotGather(UsageError):
     """The ranks are not each running their share of one batch, or its gradients would be weighed wrongly."""
 
 
-@dataclass
 class Share:
-    """This rank's share of the batch that is running."""
+    """This rank's share of the batch that runs inside the `with`."""
 
-    is_filler: bool
-    gather: Callable[[Any], list[Any]]
-    gathered: bool = False
+    def __init__(self, samples: int | None, gather: Callable[[Any], list[Any]]) -> None:
+        self.is_filler, self.gather, self.gathered = samples == 0, gather, False
+
+    def __enter__(self) -> Self:
+        _running.append(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _running.pop()
 
 
 _running: list[Share] = []
-
-
-@contextmanager
-def share_of_batch(samples: int | None, gather: Callable[[Any], list[Any]]) -> Iterator[Share]:
-    _running.append(share := Share(samples == 0, gather))
-    try:
-        yield share
-    finally:
-        _running.pop()
 
 
 def all_gather(tensor: Tensor) -> Tensor:

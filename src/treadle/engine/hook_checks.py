@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -30,12 +31,8 @@ def check_hook(hook: Any) -> None:
         raise UsageError(f"a hook is an object, not its class: give {hook.__name__}()")
     owner, methods = type(hook).__name__, [name for name in METHODS if hasattr(hook, name)]
     works = bool(methods) or callable(hook)
-    for name in _methods_of(hook, inherited=not works):
-        if _LOOKS_LIKE_ONE.match(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()) or _meant(name):
-            raise UsageError(f"{owner}.{name} looks like a hook's method, but would never be called; {_advice(name)}")
-    for name in getattr(hook, "__dict__", ()):  # a stored function, such as self.on_epoch_end, is called by its holder
-        if name not in METHODS and _meant(name) and not hasattr(hook, _meant(name)) and callable(vars(hook)[name]):
-            raise UsageError(f"{owner}.{name} looks like a hook's method, but would never be called; {_advice(name)}")
+    for name in _never_called(hook, inherited=not works):
+        raise UsageError(f"{owner}.{name} looks like a hook's method, but would never be called; {_advice(name)}")
     if not works:
         raise UsageError(f"a hook is a function of the step, or has any of {SIGNATURES}, but {hook!r} is not")
     for name in methods:
@@ -48,11 +45,16 @@ def check_hook(hook: Any) -> None:
         raise UsageError(f"{owner} has state_dict, so it needs load_state_dict for the run to continue")
 
 
-def _methods_of(hook: Any, inherited: bool) -> list[str]:
-    """The public ones that the user wrote, and if `inherited`, a library's too."""
+def _never_called(hook: Any, inherited: bool) -> Iterator[str]:
+    """Names that look like one of `METHODS`, of what the user wrote, and if `inherited` of what a library did."""
     classes = [each for each in type(hook).__mro__ if inherited or not is_library(each.__module__)]
-    names = [name for each in classes for name in vars(each) if name not in METHODS and not name.startswith("_")]
-    return [name for name in names if inspect.isroutine(getattr(type(hook), name, None))]
+    for name in (name for each in classes for name in vars(each) if name not in METHODS and not name.startswith("_")):
+        snake_case = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        if inspect.isroutine(getattr(type(hook), name, None)) and (_LOOKS_LIKE_ONE.match(snake_case) or _meant(name)):
+            yield name
+    for name in getattr(hook, "__dict__", ()):  # a stored function, such as self.on_epoch_end, is called by its holder
+        if name not in METHODS and _meant(name) and not hasattr(hook, _meant(name)) and callable(vars(hook)[name]):
+            yield name
 
 
 def _meant(name: str) -> str:

@@ -49,7 +49,8 @@ class Loop:
             options = shortened(self._options, state, exits) if self._options.dry_run else self._options
             parts = self._parts = set_up(self._data, state, self._loss, options, exits)
             open_run(parts, options, exits)
-            self._between = exits.enter_context(BetweenSteps(parts, options))
+            self._between = BetweenSteps(parts, options)
+            exits.push(self._between.close)
             self._exits, self._ready = exits.pop_all(), True
         context, path = parts.context, parts.folder.path
         self.run, self.outputs, self.total = parts.folder.run, path and path / "outputs", parts.progress.total
@@ -74,31 +75,30 @@ class Loop:
     def _steps(self) -> Iterator[Step]:
         parts, between = self._parts, self._between
         progress, feed, hooks, updates = parts.progress, parts.feed, parts.hooks, parts.updates
-        ranks, multistep = parts.context.ranks, self._body and Multistep.of(parts, *self._body)
-        update_ema = parts.context.timer.timed("optimizer", parts.ema.update)
+        ranks, state, timer = parts.context.ranks, parts.state, parts.context.timer
+        next_batch, update_ema = timer.timed("data", feed.next), timer.timed("optimizer", parts.ema.update)
+        multistep = self._body and Multistep.of(parts, between, *self._body)
         if not progress.finished:
             between.begin()
         while not progress.finished:
-            if multistep:
+            if multistep and state.in_eval:
                 self._thaw()
-                if last := multistep(between.quiet_until):
-                    last.events = {"step", "epoch"} if last.ends_epoch else {"step"}
-                    if between.may_be_due(last):
-                        between(last)
-                    continue
+            if multistep and multistep():
+                continue
             epoch = feed.epoch + 1
-            batch, counts = parts.next_batch()
-            step = Step(parts.actions, progress, progress.step + 1, epoch, feed.ended, batch, counts)
+            batch, counts = next_batch()
+            step = Step(parts.actions, progress.step + 1, epoch, feed.ended, batch, counts)
             parts.learning_rates.before_step(step, progress.total)
             hooks.before_step(step)
-            self._thaw()
+            if state.in_eval:
+                self._thaw()
             parts.seeds.before(step.number)
             updates.current = step
             yield step
             skipped = updates.end_step(step)
             parts.seeds.after(step.number)
             if ranks.size > 1:
-                ranks.broadcast(parts.state.buffers())
+                ranks.broadcast(state.buffers())
             progress.step, progress.epoch = step.number, step.epoch
             step.events = {"step", "epoch"} if step.ends_epoch else {"step"}
             if parts.ema.decay:
@@ -107,12 +107,11 @@ class Loop:
                 hook(step)
             for schedule in parts.learning_rates.distinct:
                 schedule.after_step(step, ranks.gather)
-            if between.may_be_due(step):
-                between(step)
+            between(step)
             del step, batch  # before the next batch is moved to the device
         reseed("end", self.seed, self.rank)  # for what follows the `for`, whether or not this process took a step
 
     def _thaw(self) -> None:
         state, number = self._parts.state, self._parts.progress.step + 1
-        for name in state.switch_to_train() if state.in_eval else ():
+        for name in state.switch_to_train():
             self.say(f"Note: {name} is no longer frozen, and trains in train mode from step {number}.")

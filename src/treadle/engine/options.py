@@ -97,7 +97,7 @@ class Options:
         for name in ("compile", "channels_last"):
             if (value := getattr(self, name)) not in (True, False, "auto"):
                 raise UsageError(f'{name} must be True, False or "auto", not {value!r}')
-            setattr(self, name, False if self.plain else value)
+            setattr(self, name, not self.plain and (value if value == "auto" else bool(value)))
         if self.collate is not None and not callable(self.collate):
             raise UsageError(f"collate must be a function from a list of samples to a batch, not {self.collate!r}")
         if self.average is not None and not (isinstance(self.average, Real) and 0 < self.average < 1):
@@ -123,6 +123,11 @@ class Options:
                 raise UsageError(f"a sink is an object, not its class: give {sink.__name__}()")
             if not callable(sink):
                 raise UsageError(f"a sink is called with each row, but {sink!r} cannot be called")
+
+    @property
+    def named_device(self) -> str | torch.device | None:
+        """None where the choice is left to Treadle."""
+        return None if self.device == "auto" else self.device
 
     def _whole(self, name: str, least: int) -> None:
         value = getattr(self, name)

@@ -103,7 +103,7 @@ class Plateau(Schedule):
     needs_validation = True
 
     def __post_init__(self) -> None:
-        parse_rule(self.metric if ":" in self.metric else f"min:{self.metric}")
+        parse_rule(_rule(self.metric))
         if not (0 < self.factor < 1 and self.patience >= 0 and 0 <= self.floor <= 1):
             raise UsageError(f"{self} needs a factor between 0 and 1, a patience from 0 and a floor from 0 to 1")
         self._factor, self._best, self._waited = 1.0, math.inf, 0
@@ -112,7 +112,7 @@ class Plateau(Schedule):
         return self._factor
 
     def after_validation(self, step: Any, scores: Mapping[str, Any]) -> None:
-        score = score_of(self.metric if ":" in self.metric else f"min:{self.metric}", scores)
+        score = score_of(_rule(self.metric), scores)
         self._best, self._waited = (score, 0) if score < self._best else (self._best, self._waited + 1)
         if self._waited > self.patience:
             self._factor, self._waited = max(self.floor, self._factor * self.factor), 0
@@ -135,8 +135,7 @@ class Stall(Schedule):
     def __post_init__(self) -> None:
         if not (0 < self.factor < 1 and self.window >= 3 and 0 <= self.floor <= 1):
             raise UsageError(f"{self} needs a factor between 0 and 1, a window of at least 3 and a floor from 0 to 1")
-        self.rule = self.metric if ":" in self.metric else f"min:{self.metric}"
-        self.sign, self.name = parse_rule(self.rule)
+        self.sign, self.name = parse_rule(_rule(self.metric))
         self.needs_validation = self.name.startswith("valid/")
         self._factor, self._cuts, self._seen, self._late = 1.0, 0, False, False
         self.queue = HostQueue()
@@ -181,7 +180,7 @@ class Stall(Schedule):
 
     def after_validation(self, step: Any, scores: Mapping[str, Any]) -> None:
         if self.needs_validation:
-            self._test(step, [score_of(self.rule, scores)])
+            self._test(step, [score_of(_rule(self.metric), scores)])
 
     def _test(self, step: Any, fresh: list[float]) -> None:
         self._series = (self._series + list(filter(math.isfinite, fresh)))[-self.window :]
@@ -228,6 +227,10 @@ class PerEpoch(PerStep):
 
     def _due(self, step: Any) -> int:
         return int(step.epoch) - 1
+
+
+def _rule(metric: str) -> str:
+    return metric if ":" in metric else f"min:{metric}"
 
 
 def described(scheduler: Any) -> dict[str, Any]:

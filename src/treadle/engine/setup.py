@@ -1,16 +1,14 @@
 """Building a run's parts in order. Each gets what it needs, and only the loop holds them all."""
 
 import math
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from treadle.data.adapters import Nothing, Zip, as_source
-from treadle.data.base import Reading
 from treadle.data.feed import Feed
 from treadle.data.rng import StepSeeds, fork_rng
 from treadle.display.console import Console
@@ -28,10 +26,9 @@ from treadle.engine.checkpoint.resume import Saved, find_checkpoint, initialize,
 from treadle.engine.checkpoint.save import Saver
 from treadle.engine.checkpoint.snapshot import PER_RANK, SHARED, Snapshot
 from treadle.engine.context import Context, Progress, Stateful, Timer
-from treadle.engine.data_wait import DataWait
 from treadle.engine.dry_run import leaving_no_trace, then_resuming
 from treadle.engine.ema import EMA
-from treadle.engine.evaluate import Scorer, sources_of
+from treadle.engine.evaluate import Scorer, reading_of, sources_of
 from treadle.engine.hooks import Hooks
 from treadle.engine.learning_rates import LearningRates
 from treadle.engine.logger import Logger
@@ -67,8 +64,6 @@ class Parts:
     state: State
     attributes: Attributes
     feed: Feed
-    data_wait: DataWait
-    next_batch: Callable[[], Any]
     seeds: StepSeeds
     learning_rates: LearningRates
     hooks: Hooks
@@ -88,10 +83,8 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     stop = exits.enter_context(signals.watching(saves=options.run is not False))
     context, folder, console, origin = _claim(state, options, exits)
     device, ranks, timer = context.device, context.ranks, context.timer
-    progress, feed = (
-        Progress((options.epochs or math.inf, options.steps or math.inf)),
-        _feed(data, options, context, exits),
-    )
+    progress = Progress((options.epochs or math.inf, options.steps or math.inf))
+    feed = _feed(data, options, context, exits)
     if options.dry_run:
         exits.enter_context(leaving_no_trace(context, options, folder, state, feed.source, loss))
     progress.total = total_steps(feed, progress)
@@ -100,7 +93,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         exits.callback(source.close)
 
     plan = ranks.on_rank0(lambda: plan_of(context, options, folder.previous))
-    state.move(device, named=options.device not in (None, "auto") or ranks.size > 1)
+    state.move(device, named=options.named_device is not None or ranks.size > 1)
     switched = exits.enter_context(state.training(not options.keep_modes, plan["switches_inside"]))
     of_loss = dict(loss.named_modules(prefix="(loss)")) if isinstance(loss, torch.nn.Module) else {}
     attributes = Attributes(lambda: state.submodules() | of_loss)
@@ -122,6 +115,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         state,
         progress,
         record,
+        exits,
         monitors=hooks.monitors,
         may_end_early=options.patience is not None or stalls,
         halvings=plan["micro_batches"],
@@ -130,7 +124,6 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
         paused=partial(status.paused, "compiling"),
         on_change=ema.adopt_unfrozen,
     )
-    exits.callback(updates.close)
     logger = Logger(
         context, options, folder, console, status, best, hooks.monitors, learning_rates.current, updates.sync
     )
@@ -180,21 +173,20 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     )
     finish = Finish(context, options.patience, progress, folder, console, status, logger, saver, ema, best, stop)
     finish.recall(saved.shared if saved else None, bool(saved and saved.passed_over), feed.epoch)
-    data_wait = DataWait(feed)
-    next_batch, ends_epoch = timer.timed("data", feed.next), timer.timed("data", feed.ends_epoch)
-    log, zipped = timer.timed("logging", logger.log), isinstance(feed.source, Zip)
-    actions = Actions(updates.run, log, state.carry, ends_epoch, hooks.reseed_after_loading, zipped)
+    log, ends_epoch = timer.timed("logging", logger.log), timer.timed("data", feed.ends_epoch)
+    zipped = isinstance(feed.source, Zip)
+    actions = Actions(progress, updates.run, log, state.carry, ends_epoch, hooks.reseed_after_loading, zipped)
     return Parts(
-        context, progress, stop, folder, console, record, saved, switched, state, attributes, feed, data_wait,
-        next_batch, seeds, learning_rates, hooks, ema, updates, status, best, logger, validation, saver, finish,
-        actions,
+        context, progress, stop, folder, console, record, saved, switched, state, attributes, feed, seeds,
+        learning_rates, hooks, ema, updates, status, best, logger, validation, saver, finish, actions,
     )  # fmt: skip
 
 
 def _claim(state: State, options: Options, exits: ExitStack) -> tuple[Context, Folder, Console, Origin]:
     """Take the device and the folder. What the run left open the first time stays as it was settled then."""
-    named = None if options.device == "auto" else options.device
-    device = devices.pick_device(named or devices.accelerator_of(state.parameters().values(), by_rank=True))
+    device = devices.pick_device(
+        options.named_device or devices.accelerator_of(state.parameters().values(), by_rank=True)
+    )
     ranks, where = Ranks(device), options.run
     ranks.forget_failure()
     console = exits.enter_context(closing(Console(options.quiet or ranks.rank > 0)))
@@ -224,16 +216,6 @@ def _feed(data: Any, options: Options, context: Context, exits: ExitStack) -> Fe
     source = exits.enter_context(closing(as_source(data, collate=options.collate, drop_last=options.drop_last)))
     if isinstance(source, Nothing) and options.steps is None and options.epochs != math.inf:
         raise UsageError("without data there are no epochs: give steps=")
-    reading = Reading(
-        seed=context.seed,
-        batch_size=options.batch_size,
-        shuffle=options.shuffle,
-        training=True,
-        workers=options.workers,
-        device=context.device,
-        rank=context.ranks.rank,
-        ranks=context.ranks.size,
-        gather=context.ranks.gather,
-        say=context.say,
-    )
+    reading = reading_of(options, context.seed, context.device, context.ranks)
+    reading = replace(reading, shuffle=options.shuffle, training=True, say=context.say)
     return Feed(source, reading, options.accumulate)

@@ -22,6 +22,7 @@ OWN: Any = object()
 class Actions:
     """What a step can have the engine do."""
 
+    progress: Progress
     update: Callable[..., Any]
     log: Callable[[StepRecord, Mapping[str, Any], list[Any]], None]
     carry: Callable[[Values], list[Any]]
@@ -35,17 +36,10 @@ class Step(StepRecord):
     """`number` and `epoch` count from 1. `values` holds what the step's updates returned, and what it logged."""
 
     def __init__(
-        self,
-        actions: Actions,
-        progress: Progress,
-        number: int,
-        epoch: int,
-        ends_epoch: bool | None,
-        batch: Any,
-        counts: list[Any],
+        self, actions: Actions, number: int, epoch: int, ends_epoch: bool | None, batch: Any, counts: list[Any]
     ) -> None:
         super().__init__(number, epoch, None if None in counts else sum(counts))
-        self._actions, self._progress, self._counts, self.batch = actions, progress, counts, batch
+        self._actions, self._progress, self._counts, self.batch = actions, actions.progress, counts, batch
         self._carried: list[Any] = []
         if ends_epoch is not None:
             self.ends_epoch = ends_epoch
@@ -90,9 +84,8 @@ class Step(StepRecord):
     def _run(self, optimizer: Optimizer, loss: Loss, batch: Any, stepping: bool) -> Values:
         batch = self.batch if batch is OWN else batch
         counts = self._counts if batch is self.batch else self._counts_of(batch)
-        found, skipped = self._actions.update(
-            self, optimizer, loss, [*zip(parts_of(batch), counts, strict=True)], stepping
-        )
+        pieces = [*zip(parts_of(batch), counts, strict=True)]
+        found, skipped = self._actions.update(self, optimizer, loss, pieces, stepping)
         values = found.values
         if skipped is not None:
             self.log({"skipped": Sum(skipped)})

@@ -15,7 +15,7 @@ from treadle.engine.checkpoint.record import Record
 from treadle.engine.context import Context, Progress, Resume, StepRecord
 from treadle.engine.options import Options, per_optimizer
 from treadle.engine.state import State
-from treadle.engine.update.backward import Loss, Pass, Piece
+from treadle.engine.update.backward import Loss, Pass, Piece, key_of
 from treadle.engine.update.checks import Checks
 from treadle.engine.update.gradients import gradients_of
 from treadle.engine.update.manual import ManualStep
@@ -35,6 +35,7 @@ class Updates:
         state: State,
         progress: Progress,
         record: Record,
+        exits: ExitStack,
         *,
         monitors: list[Monitor],
         may_end_early: bool,
@@ -47,9 +48,9 @@ class Updates:
         """`halvings` and `fallbacks` are lists in run.json. What runs inside `paused` is no training time."""
         self._fallbacks, self._earlier_fallbacks = fallbacks, earlier_fallbacks
         self._new_fallbacks: list[dict[str, Any]] = []
-        self._shares_fallbacks, self._on_change = False, on_change
+        self._shares_fallbacks = False
         self._context, self._options, self._state, self._progress = context, options, state, progress
-        self._record, self._monitors, self._may_end_early, self._paused = record, monitors, may_end_early, paused
+        self._record, self._may_end_early, self._paused = record, may_end_early, paused
         for monitor in monitors:
             monitor.functions.optimizers = state.optimizers
         self._checks = Checks(context.device, context.plain)
@@ -57,44 +58,32 @@ class Updates:
         self.channels_last = False
         self.current: StepRecord | None = None
         """The step whose body is running."""
-        self._clips = per_optimizer("clip", options.clip, state.optimizers)
         self._each: dict[Optimizer, Update] = {}
         self._manual: list[ManualStep] = []
         self._ready: dict[Any, Callable[..., Pass]] = {}
         self._used: set[str] = set()
         self._announced: set[str] = set()
         self._last_step = 0
-        self._exits = ExitStack()
-        with self._exits as exits:
-            for optimizer in state.optimizers.values():
-                self._add(optimizer)
-            self._exits = exits.pop_all()
-
-    def _add(self, optimizer: Optimizer) -> Update:
-        name = next((name for name, each in self._state.optimizers.items() if each is optimizer), None)
-        if name is None:
-            kind = type(optimizer).__name__
-            raise UsageError(f"this {kind} is not an optimizer of the state, so it would not be saved")
-        self._state.check_optimizer(name, optimizer)
-        update = self._each[optimizer] = Update(
-            name, optimizer, self._clips[name], self._context, self._checks, self.micro_batches, self._monitors
-        )
-        update.fused.on_change = self._on_change
-        self._exits.callback(update.close)
-        grad_scaler = bool(self._state.of_type(torch.amp.GradScaler))
-        self._manual.append(ManualStep(update, self._context, lambda: self.current, grad_scaler))
-        self._exits.enter_context(self._manual[-1].hooks)
-        return update
+        clips, grad_scaler = per_optimizer("clip", options.clip, state.optimizers), state.of_type(torch.amp.GradScaler)
+        for name, optimizer in state.optimizers.items():
+            state.check_optimizer(name, optimizer)
+            update = Update(name, optimizer, clips[name], context, self._checks, self.micro_batches, monitors)
+            self._each[optimizer], update.fused.on_change = update, on_change
+            exits.callback(update.close)
+            self._manual.append(ManualStep(update, context, lambda: self.current, bool(grad_scaler), exits))
 
     def of(self, optimizer: Optimizer) -> Update:
-        return self._each[optimizer]
+        if optimizer in self._each:
+            return self._each[optimizer]
+        for name, each in self._state.optimizers.items():
+            if each is optimizer:
+                self._state.check_optimizer(name, optimizer)
+        raise UsageError(f"this {type(optimizer).__name__} is not an optimizer of the state, so it would not be saved")
 
     def run(self, step: StepRecord, optimizer: Optimizer, loss: Loss, pieces: list[Piece], stepping: bool) -> Any:
         """Returns the pass, and in fp16 whether it was skipped, which only rank 0 counts."""
-        key = (optimizer, getattr(loss, "__code__", None))
-        update = self._ready.get(key) or partial(
-            self._first_call, self._each.get(optimizer) or self._add(optimizer), key
-        )
+        key = optimizer, key_of(loss)
+        update = self._ready.get(key) or partial(self._first_call, self.of(optimizer), key)
         self._last_step = step.number
         found, own = update(step, loss, pieces, stepping), self._each[optimizer]
         return found, own.overflow & (self._context.ranks.rank == 0) if own.scaler else None
@@ -134,7 +123,7 @@ class Updates:
             context.say(f"Note: at step {step.number} the loss {unreached}")  # its turn may come later
         plan.why = plan.why or context.ranks.on_rank0(lambda: update.backward.eager_only)
         if not plan.why:
-            whole = stepping and update.fused.known and len(pieces) == context.ranks.size == 1
+            whole = stepping and len(pieces) == 1 and update.may_be_one_graph
             tensors = len(update.fused.trainable) if whole else None
             decide = partial(policy.decide, counter, context, step.number, left, self._may_end_early, tensors)
             plan.compile_from, plan.why = context.ranks.on_rank0(decide)
@@ -152,31 +141,40 @@ class Updates:
         return "" if self._context.device.type in devices.TESTED else "only the CPU and CUDA are compiled for"
 
     def _follow_plan(self, update: Update, stored: bool) -> None:
-        context, ranks = self._context, self._context.ranks
-        self._shares_fallbacks |= ranks.size > 1 and any(ranks.gather(update.plan.compile_from))
-        if update.plan.compile_from:
+        plan, ranks = update.plan, self._context.ranks
+        self._shares_fallbacks |= ranks.size > 1 and any(ranks.gather(plan.compile_from))
+        if plan.compile_from:
             from treadle.engine.compile import policy
 
-            if why := policy.unavailable(context.device, required=False):
-                if stored:
-                    raise cannot_resume(why)
-                update.plan.compile_from, update.plan.why = None, why  # on this rank alone
+            if not (why := policy.unavailable(self._context.device, required=False)):
+                self._compile(update)
+            elif stored:
+                raise cannot_resume(why)
             else:
-                from treadle.engine.compile.update import CompiledUpdate
-
-                own = [
-                    each for each in self._fallbacks if (each["optimizer"], each["rank"]) == (update.name, ranks.rank)
-                ]
-                update.compiled = CompiledUpdate(
-                    update,
-                    context,
-                    self._options.deterministic,
-                    compiling=self._compiling,
-                    snapshot=self._state.snapshot,
-                    due=Fallback(*map(own[0].get, Fallback._fields)) if own else None,  # type: ignore[arg-type]
-                    fell_back=partial(self._fell_back, update),
-                )
+                plan.compile_from, plan.why = None, why  # on this rank alone
         self._announce(update)
+
+    def _compile(self, update: Update) -> None:
+        from treadle.engine.compile.update import CompiledUpdate
+
+        own = {"optimizer": update.name, "rank": self._context.ranks.rank}
+        due = [Fallback._make(map(each.get, Fallback._fields)) for each in self._fallbacks if each | own == each]
+
+        def fell_back(fallback: Fallback) -> None:
+            self._new_fallbacks.append(own | fallback._asdict())
+            self._announce(update)
+
+        update.compiled = CompiledUpdate(
+            update.backward,
+            update.fused,
+            update.clip,
+            self._context,
+            self._options.deterministic,
+            compiling=self._compiling,
+            snapshot=self._state.snapshot,
+            due=due[0] if due else None,
+            fell_back=fell_back,
+        )
 
     def _announce(self, update: Update) -> None:
         context, device = self._context, self._context.device
@@ -197,10 +195,6 @@ class Updates:
     def _compiling(self) -> Iterator[None]:
         with self._paused(), self._context.timer.span("compiling"):
             yield
-
-    def _fell_back(self, update: Update, fallback: Fallback) -> None:
-        self._new_fallbacks.append({"optimizer": update.name, "rank": self._context.ranks.rank, **fallback._asdict()})
-        self._announce(update)
 
     def _record_fallbacks(self) -> None:
         """Only when the step has ended: if the eager pass fails too, the fault was not the graph's."""
@@ -259,6 +253,3 @@ class Updates:
             saved = state["plans"].get(update.name)
             if saved and resume.same_machine and (resume.same_length or saved["why"] != TOO_SHORT):
                 vars(update.plan).update({name: saved[name] for name in asdict(Plan()) if name in saved})
-
-    def close(self) -> None:
-        self._exits.close()

@@ -7,9 +7,7 @@ from itertools import groupby
 def by_length(lengths: Sequence[int], cost: Callable[[int], float], overhead: float) -> list[list[int]]:
     """The samples' indices, shortest first. A group costs `overhead`, and `cost` of its longest for each sample."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    best: dict[int, tuple[float, int]] = {
-        0: (0, 0)
-    }  # for the first so many: the least cost, and the last group's start
+    best = {0: (0.0, 0)}  # for the first so many: the least cost, and the last group's start
     end = 0
     for length, alike in groupby(order, lengths.__getitem__):
         end, each = end + len(list(alike)), cost(length)

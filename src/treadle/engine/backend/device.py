@@ -57,11 +57,8 @@ def accelerator_of(tensors: Iterable[Any], by_rank: bool) -> str | None:
         if is_sharded(tensor) and tensor.device_mesh.device_type != "cpu":  # it may be offloaded
             return str(tensor.device if tensor.device.type != "cpu" else tensor.device_mesh.device_type)
         if tensor.device.type in ACCELERATORS:
-            return str(
-                tensor.device.type
-                if by_rank and "LOCAL_RANK" in os.environ and not tensor.device.index
-                else tensor.device
-            )
+            is_open = by_rank and "LOCAL_RANK" in os.environ and not tensor.device.index
+            return str(tensor.device.type if is_open else tensor.device)
     return None
 
 

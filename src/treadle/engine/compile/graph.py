@@ -1,6 +1,8 @@
 """A function as compiled graphs. A call that fails has changed nothing."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from treadle._torch import dynamo, inductor
 from treadle.data.rng import fork_rng, global_state, rng_restorer
 from treadle.data.workers import shielded
 from treadle.engine.backend.device import is_oom
-from treadle.engine.compile.kernel import Call, Kernel, digest_of, generator
+from treadle.engine.compile.kernel import Call, Kernel, digest_of
 from treadle.engine.compile.tape import Tape
 from treadle.engine.compile.verify import Mismatch
 from treadle.trees import tensors_in
@@ -64,8 +66,8 @@ class Graphs:
 
     def trace(self, arguments: Sequence[Any], call: Call) -> None:
         """Make a graph for these arguments, unless there is one."""
-        with shielded():
-            generator(self._device)
+        with shielded():  # before tracing, so that the compiler gets ready meanwhile
+            self._generate = partial(_generator(self._device), deterministic=self._deterministic)
         with inductor.settings_kept():
             if not self._reach(lambda: self._function.trace(*arguments, unrolls=self._unrolls(call))):
                 raise Mismatch("torch's compiler is turned off")
@@ -99,7 +101,7 @@ class Graphs:
 
     def _backend(self, graph: Any, inputs: list[Any]) -> Callable[..., Any]:
         self._admit(digest_of(graph, inputs))
-        self.kernels.append(kernel := Kernel(graph, inputs, self._device, self._deterministic))
+        self.kernels.append(kernel := Kernel(graph, inputs, self._device, self._generate))
         self._admitted.add(kernel)
 
         def enter(*inputs: Any) -> Any:
@@ -148,6 +150,17 @@ class Graphs:
         LEFT[key] = self
         if len(LEFT) > MOST_LEFT:
             LEFT.pop(next(iter(LEFT))).clear()
+
+
+def _generator(device: torch.device) -> Callable[..., Callable[..., Any]]:
+    """What generates code for the device."""
+    if device.type == "cpu":
+        with suppress(ImportError):
+            from treadle.engine.compile import cpu
+
+            cpu.private.prepare_compiler()
+            return cpu.generate_code
+    return inductor.generate_code
 
 
 def reason_for(error: BaseException) -> str:

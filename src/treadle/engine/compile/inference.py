@@ -9,6 +9,7 @@ import torch
 
 from treadle.engine.compile import policy
 from treadle.engine.counts import Counts
+from treadle.engine.update.backward import key_of
 from treadle.engine.update.plan import shape_of
 from treadle.metrics.values import as_values
 
@@ -27,7 +28,7 @@ def _outputs(function: Callable[[Any], Any], batch: Any, counted: bool) -> Any:
 
 
 @cache
-def _graphs_of(code: Any, device: torch.device) -> Any:
+def _graphs_of(key: Any, device: torch.device) -> Any:
     from treadle.engine.compile.graph import Graphs
 
     return Graphs(_outputs, device, False, lambda digest: None)
@@ -43,7 +44,7 @@ def compiled(function: Any, first: Any, device: torch.device, half: bool, counte
     from treadle.engine.compile.kernel import Call
     from treadle.engine.compile.verify import Mismatch
 
-    graphs = _graphs_of(getattr(function.func, "__code__", None), device)
+    graphs = _graphs_of(key_of(function), device)
 
     def call(batch: Any) -> Any:
         nonlocal misses, why

@@ -44,7 +44,7 @@ def digest_of(graph: GraphModule, inputs: list[Any]) -> str:
 
 
 class Kernel:
-    def __init__(self, graph: GraphModule, inputs: list[Any], device: torch.device, deterministic: bool) -> None:
+    def __init__(self, graph: GraphModule, inputs: list[Any], device: torch.device, generate: Any) -> None:
         nodes = list(dynamo.nodes_in(graph))
         if any(map(dynamo.is_reentrant_checkpoint, nodes)):
             raise Mismatch("reentrant checkpointing is not compiled")
@@ -59,7 +59,7 @@ class Kernel:
         self.only_computes = dynamo.only_computes()
         self.reads_settings = self.only_computes and any(map(_holds_settings, dynamo.objects_read()))
         """Whether the loss reads what a schedule sets, as one that logs the learning rate does."""
-        self._code = generator(device)(graph, inputs, deterministic)
+        self._code = generate(graph, inputs)
         self.tape: Tape | None = None
         self._replay: Replay | None = None
         self._written: list[int] = []
@@ -169,17 +169,6 @@ def _holds_settings(value: Any) -> bool:
 def _of_batch(inputs: Sequence[Tensor], call: Call) -> set[int]:
     batch = set(tensors_in(call.batch))
     return {index for index, tensor in enumerate(inputs) if tensor in batch}
-
-
-def generator(device: torch.device) -> Callable[..., Callable[..., Any]]:
-    """What generates code for the device. From the first call on, its compiler gets ready."""
-    if device.type == "cpu":
-        with suppress(ImportError):
-            from treadle.engine.compile import cpu
-
-            cpu.private.prepare_compiler()
-            return cpu.generate_code
-    return inductor.generate_code
 
 
 def _split(graph: GraphModule) -> tuple[Any, dict[int, int]]:

@@ -1,41 +1,38 @@
 """Generated code as a CUDA graph. A replay gives the bits that the code gives, so it may come and go unrecorded."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle._torch import eager
 from treadle._torch.inductor import abandon_pool, foreach_copy_, users_of
 from treadle.engine.backend.memory import POOLS
+from treadle.engine.compile.recording import Recording
 
-MOST_CAPTURES = 8
 LARGEST_POOL = 1 / 8  # of the free memory, as nothing else can use it; so large a step seldom waits for the host
 
 
 class Capture(NamedTuple):
     graph: Any
     inputs: list[Tensor]
-    addresses: list[int]
-    """Of the inputs that are read where they lie."""
     outputs: list[Tensor]
     lent: list[torch.UntypedStorage]
     users: list[int]
     """Of each of those, while no gradient is lent."""
 
 
-class Replay:
+class Replay(Recording):
     """Gradients are lent from the graph's own memory, and all other outputs are copied from it."""
 
-    def __init__(self, code: Callable[..., Any], copied: set[int], written: list[int], gradients: set[int]) -> None:
-        """By index: the inputs that are new at each call, those that the code changes, and the outputs to lend."""
-        self._code, self._copied, self._written, self._gradients = code, copied, written, gradients
+    def __init__(self, code: Any, copied: set[int], changed: list[int], gradients: set[int]) -> None:
+        super().__init__(code, copied, changed)
+        self._gradients = gradients  # by index, among the outputs
         self._capture: Capture | None = None
-        self._captures_left = MOST_CAPTURES
 
     def warm_up(self, inputs: Sequence[Tensor]) -> None:
         """Libraries get ready for each stream at their first call on it, which cannot be captured."""
@@ -44,7 +41,7 @@ class Replay:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """None if the code must run by itself. Nothing has changed then, nor after an error."""
-        if not self._capture or self._addresses(inputs) != self._capture.addresses:
+        if not self._capture or self._addresses_of(inputs) != self._addresses:
             self._capture_anew(inputs)
         capture = self._capture
         if not capture or [*map(users_of, capture.lent)] != capture.users:  # someone keeps the last gradients
@@ -56,31 +53,20 @@ class Replay:
                 foreach_copy_([capture.inputs[i] for i in self._copied], [inputs[i] for i in self._copied])
             capture.graph.replay()
             foreach_copy_([*copies.values()], [outputs[index] for index in copies])
-        eager.increment_version([inputs[index] for index in self._written])
+        eager.increment_version([inputs[index] for index in self._changed])
         return [each.detach() if index in lent else copies[index] for index, each in enumerate(outputs)]
 
-    def _addresses(self, inputs: Sequence[Tensor]) -> list[int]:
-        return [0 if index in self._copied else each.data_ptr() for index, each in enumerate(inputs)]
-
     def _capture_anew(self, inputs: Sequence[Tensor]) -> None:
-        if not (left := self._captures_left):
+        if not (left := self._recordings_left):
             return
-        for index, address in enumerate(self._addresses(inputs) if self._capture else ()):
-            if self._capture and address != self._capture.addresses[index] and type(inputs[index]) is not nn.Parameter:
-                self._copied.add(index)  # such as a tensor that the model assigns at each step
         self.release()
-        if left > 1 and self._copied.isdisjoint(self._written):
-            with suppress(Exception):
-                self._capture = self._captured(inputs)
+        with suppress(Exception):
+            self._capture = self._captured(self._inputs_to_record(inputs)) if left > 1 else None
         if self._capture:
-            self._captures_left = left - 1
+            self._addresses, self._recordings_left = self._addresses_of(inputs), left - 1
             POOLS.add(self)
 
-    def _captured(self, given: Sequence[Tensor]) -> Capture | None:
-        inputs = [
-            each.new_empty_strided(each.shape, each.stride()).copy_(each.detach()) if index in self._copied else each
-            for index, each in enumerate(given)
-        ]
+    def _captured(self, inputs: list[Tensor]) -> Capture | None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         free, reserved, graph = _free_memory(), torch.cuda.memory_reserved(), torch.cuda.CUDAGraph()
@@ -93,10 +79,10 @@ class Replay:
             return None
         lent = [outputs[index].untyped_storage() for index in self._gradients]
         held = [each.detach() for each in inputs]  # so that no other tensor can come to lie at their addresses
-        return Capture(graph, held, self._addresses(inputs), outputs, lent, [*map(users_of, lent)])
+        return Capture(graph, held, outputs, lent, [*map(users_of, lent)])
 
     def release(self) -> None:
-        self._capture, self._captures_left = None, 0
+        self._capture, self._recordings_left = None, 0
         POOLS.discard(self)
 
 

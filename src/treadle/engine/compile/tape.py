@@ -11,21 +11,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treadle._torch import eager
+from treadle.engine.compile.recording import Recording
 from treadle.trees import tensors_in
 
-MOST_RECORDINGS = 8
 LARGEST = 32 << 20  # bytes. In a larger graph, allocating is no part worth the memory
 
 
-class Tape:
+class Tape(Recording):
     def __init__(self, code: Any, copied: set[int], changed: list[int], written: list[int]) -> None:
-        """By index: the inputs that are new at each call, those that change, and those of them that need a backup."""
-        self._code, self._copied, self._changed, self.written = code, copied, changed, written
-        self._recordings_left = MOST_RECORDINGS
+        """`written` are those of the changed inputs that need a backup."""
+        super().__init__(code, copied, changed)
+        self.written = written
         self.calls: list[Callable[[], Any]] = []
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
@@ -35,44 +35,27 @@ class Tape:
         """By their ids, of the tensors whose bytes a `Player` moves."""
         self.is_contiguous = False
         """Whether `memory` has all such inputs."""
-        self._addresses: list[int] = []
         self._extents: list[tuple[int, int]] = []
 
     def __call__(self, *inputs: Tensor) -> Any:
         """As the code itself."""
-        if self.serves(inputs):
-            for index in self._copied:
-                self.inputs[index].copy_(inputs[index].detach())
-            for call in self.calls:
-                call()
-            self.mark_changed()
-        elif not self._recordings_left or not self._copied.isdisjoint(self._changed):
-            return self._code(*inputs)
-        else:
-            return self._record(inputs)
+        if not self.serves(inputs):
+            return self._record(inputs) if self._recordings_left else self._code(*inputs)
+        for index in self._copied:
+            self.inputs[index].copy_(inputs[index].detach())
+        for call in self.calls:
+            call()
+        self.mark_changed()
         return [*map(Tensor.clone, self.outputs)]
 
     def serves(self, inputs: Sequence[Tensor]) -> bool:
         return bool(self.calls) and self._addresses_of(inputs) == self._addresses
 
-    def _addresses_of(self, inputs: Sequence[Tensor]) -> list[int]:
-        addresses = [*map(Tensor.data_ptr, inputs)]
-        for index in self._copied:
-            addresses[index] = 0
-        return addresses
-
     def mark_changed(self) -> None:
         eager.increment_version([self.inputs[index] for index in self._changed])
 
     def _record(self, given: Sequence[Tensor]) -> Any:
-        for index, (old, new) in enumerate(zip(self._addresses, self._addresses_of(given), strict=False)):
-            can_copy = type(given[index]) is not nn.Parameter and index not in self._changed
-            if old != new and can_copy and all(given[index].stride()):  # torch copies into no expanded tensor
-                self._copied.add(index)  # such as a tensor that the model assigns at each step
-        inputs, recorder = [each.detach() for each in given], _Recorder()
-        for index in self._copied:
-            inputs[index] = inputs[index].new_empty_strided(inputs[index].shape, inputs[index].stride())
-            inputs[index].copy_(given[index].detach())
+        inputs, recorder = [each.detach() for each in self._inputs_to_record(given)], _Recorder()
         self.calls, left, self._recordings_left = [], self._recordings_left, 0
         outputs, is_whole = self._code.watched(inputs, recorder, recorder.kernel)
         own = {each.untyped_storage() for each in inputs}

@@ -1,7 +1,6 @@
 """An update through graphs, as its plan says. Whatever fails here, the update goes on eagerly."""
 
 from collections.abc import Callable
-from functools import partial
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -20,9 +19,9 @@ from treadle.engine.compile.stages import Outcome, Work, stages
 from treadle.engine.compile.tape import Player
 from treadle.engine.compile.verify import Mismatch
 from treadle.engine.context import Context
-from treadle.engine.update.backward import Loss, Piece
+from treadle.engine.update.backward import Backward, Loss, Piece, key_of
+from treadle.engine.update.fused import Fused
 from treadle.engine.update.plan import Fallback, Plan, cannot_resume
-from treadle.engine.update.update import Update
 from treadle.metrics.aggregates import Aggregate
 from treadle.metrics.values import JOINABLE
 from treadle.trees import on_tensors, tensors_in
@@ -43,12 +42,17 @@ class Ready(NamedTuple):
     kernel: Kernel
     still_serves: Callable[[], bool]
     """Check the guards again, and bring the inputs up to date."""
+    follow_settings: Callable[[], Tensor]
 
 
 class CompiledUpdate:
+    """`gradients` and `update` give None, and have changed nothing, if the batch must run eagerly."""
+
     def __init__(
         self,
-        update: Update,
+        backward: Backward,
+        fused: Fused,
+        clip: float | None,
         context: Context,
         deterministic: bool,
         *,
@@ -58,12 +62,12 @@ class CompiledUpdate:
         fell_back: Callable[[Fallback], None],
     ) -> None:
         """`compiling` gives a context for each compile. `due` is where an earlier process fell back to eager."""
-        self._update, self._plan, self._device = update, update.plan, context.device
+        self._backward, self._plan, self._fused, self._clip = backward, backward.plan, fused, clip
         self._compiling, self._snapshot, self._due, self._fell_back = compiling, snapshot, due, fell_back
-        self._deterministic, self._say = deterministic, context.say
+        self._device, self._deterministic, self._say = context.device, deterministic, context.say
         self._key: Any = None
         self._graphs = Graphs(stages, context.device, deterministic, self._admit)
-        scale = update.scaler.scale if update.scaler else None
+        scale = backward.scaler.scale if backward.scaler else None
         half, detaches = HALF_TYPES.get(context.precision), self._plan.differentiates_batch
         self._work = self._whole = Work(context.device.type, half, [], scale=scale, detaches=detaches)
         self._run_gradients, self._run_update = (
@@ -77,13 +81,14 @@ class CompiledUpdate:
 
     @property
     def takes_step(self) -> bool:
-        return steps_in_graph(self._device, len(self._update.fused.trainable))
+        """Whether `update` may be called."""
+        return steps_in_graph(self._device, len(self._fused.trainable))
 
     def close(self) -> None:
         self._graphs.leave(self._key)
 
     def gradients(self, step: int, loss: Loss, batch: Any, joined: bool, weights: tuple[float, float]) -> Any:
-        parameters = self._update.fused.trainable
+        parameters = self._fused.trainable
         accumulating = [parameter for parameter in parameters if parameter.grad is not None] if POOLS else []
         for parameter in accumulating if self._has_lent else ():  # a CUDA graph writes the next batch's there
             parameter.grad = retried_without_pools(Tensor.clone, parameter.grad)
@@ -92,14 +97,15 @@ class CompiledUpdate:
         return (outcome := self._run_gradients(step, loss, batch, work, [weights])) and outcome[:2]
 
     def update(self, step: int, loss: Loss, batch: Any) -> Outcome | None:
-        for parameter in self._update.fused.every:
+        """With the clip and the optimizer's step."""
+        for parameter in self._fused.every:
             parameter.grad = None
-        return self._run_update(step, loss, batch, self._whole_work(), self._update.fused.numbers())
+        return self._run_update(step, loss, batch, self._whole_work(), self._fused.numbers())
 
     def _whole_work(self) -> Work:
-        fused = self._update.fused
+        fused = self._fused
         if self._whole.groups is not fused.groups:
-            self._whole = self._work._replace(parameters=fused.trainable, groups=fused.groups, clip=self._update.clip)
+            self._whole = self._work._replace(parameters=fused.trainable, groups=fused.groups, clip=self._clip)
         return self._whole
 
     def repeatable(self, steps: range) -> range:
@@ -119,9 +125,9 @@ class CompiledUpdate:
 
         def peek() -> Any:
             work = self._whole_work()
-            if self._update.backward.eager_only or eager.has_gradient_hooks(work.parameters):
+            if self._backward.eager_only or eager.has_gradient_hooks(work.parameters):
                 return None
-            return self._graphs.peek(loss, batch, work, self.follow_settings())
+            return self._graphs.peek(loss, batch, work, self._follow_settings())
 
         def still_serves() -> bool:
             return bool(again := peek()) and again[0] is kernel and tape.fill(again[1], blocks) is not None
@@ -138,14 +144,14 @@ class CompiledUpdate:
             return None
         if not {*map(id, [*kept, *checked])} <= tape.memory.keys() or (slots := tape.fill(inputs, blocks)) is None:
             return None
-        return Ready(Player(tape, slots, checked, kept), peeked[2], kernel, still_serves)
+        return Ready(Player(tape, slots, checked, kept), peeked[2], kernel, still_serves, self._follow_settings)
 
-    def follow_settings(self) -> Tensor:
+    def _follow_settings(self) -> Tensor:
         """Bring the learning rates that the graph reads up to date."""
-        return self._table(self._update.fused.numbers(), self._whole)
+        return self._table(self._fused.numbers(), self._whole)
 
     def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
-        """A batch that runs eagerly cannot use a CUDA graph's pool, and may need its memory."""
+        """Make the passes, and again if an eager one lacked only the memory that a CUDA graph's pool holds."""
         plan, others = self._plan, self._plan.others
 
         def counted_once(given: list[Piece]) -> Any:
@@ -168,7 +174,7 @@ class CompiledUpdate:
             self._step, self._calls = step, 0
         if due and (step, self._calls) >= (due.step, due.calls):
             return self._fall_back(due.why)
-        if why := self._update.backward.eager_only:
+        if why := self._backward.eager_only:
             return self._fall_back(why)
         if eager.has_gradient_hooks(work.parameters):
             return None
@@ -198,9 +204,9 @@ class CompiledUpdate:
         plan, arguments = self._plan, (loss, batch, work, numbers)
         # A graph's code and limits follow the sizes that it was traced with, so every process traces the same ones.
         example = _example(batch, plan) if plan.varying else batch
-        call = Call(example, work.half is not None, work.parameters, self._update.optimizer if work.groups else None)
+        call = Call(example, work.half is not None, work.parameters, self._fused.optimizer if work.groups else None)
         if not self._traced:
-            key = (_code_of(loss), self._device, self._deterministic, repr((plan.shape, plan.varying)), _backends())
+            key = (key_of(loss), self._device, self._deterministic, repr((plan.shape, plan.varying)), _backends())
             self._key, self._graphs = key, Graphs.reused(key, stages, self._device, self._deterministic, self._admit)
             if not self._graphs.kernels:
                 self._say("Compiling the update. The first time, that takes from ten seconds to minutes.")
@@ -243,12 +249,6 @@ class CompiledUpdate:
         else:
             table.copy_(torch.tensor(numbers, dtype=table.dtype), non_blocking=True)
         return table
-
-
-def _code_of(loss: Any) -> Any:
-    while isinstance(loss, partial):
-        loss = loss.func
-    return getattr(loss, "__code__", type(loss))
 
 
 def _backends() -> tuple[Any, ...]:

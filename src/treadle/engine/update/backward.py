@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from treadle.data.batches import clone_batch
 from treadle.engine.backend.device import HALF_TYPES, autocast
 from treadle.engine.context import Context
 from treadle.engine.counts import Counts, Watcher, denominators_in_graph
-from treadle.engine.gathering import share_of_batch
+from treadle.engine.gathering import Share
 from treadle.engine.update.all_reduce import AllReduce
 from treadle.engine.update.checks import Checks, LossScaler
 from treadle.engine.update.gradients import gradients_of, scale_
@@ -43,6 +44,13 @@ class Pass(NamedTuple):
 
 Graph = Callable[[Loss, Any, bool, tuple[float, float]], tuple[Pass, list[Any]] | None]
 """Compiled: from the loss, a batch, whether it is joined and `seed_of`'s weights, to its pass and gradients."""
+
+
+def key_of(loss: Any) -> Any:
+    """What tells a loss from others, though a body may make it anew at each step."""
+    while type(loss) is partial:
+        loss = loss.func
+    return getattr(loss, "__code__", type(loss))
 
 
 def forward(loss: Loss, batch: Any, device_type: str, half: torch.dtype | None, joined: bool, counts: Any) -> Pass:
@@ -92,7 +100,7 @@ class Backward:
     def __init__(self, context: Context, plan: Plan, checks: Checks, scaler: LossScaler | None, copies: bool) -> None:
         """`copies` is whether a pass may be repeated, and so gets a copy of its batch: a loss may edit that."""
         self._copies = copies
-        self._context, self._plan, self._checks, self._scaler = context, plan, checks, scaler
+        self._context, self.plan, self._checks, self.scaler = context, plan, checks, scaler
         self._device, self._half = context.device.type, HALF_TYPES.get(context.precision)
         self._forward = context.timer.timed("forward", forward)
         self._backward = context.timer.timed("backward", self._run_backward)
@@ -113,7 +121,7 @@ class Backward:
         if len(pieces) == 1 and ranks.size == 1:
             batch = clone_batch(pieces[0][0]) if self._copies else pieces[0][0]
             return [self._add(graph, loss, batch, parameters, False, (1, 1), None, None)], None
-        all_reduce, nominal, passes = AllReduce(parameters, ranks) if ranks.size > 1 else None, self._plan.nominal, []
+        all_reduce, nominal, passes = AllReduce(parameters, ranks) if ranks.size > 1 else None, self.plan.nominal, []
         watcher, overlaps = Watcher(), bool(overlaps and all_reduce and all_reduce.can_overlap)
         if ranks.size == 1:  # on several, only the steps before can show that ranks may differ
             self._targets_per_sample = None
@@ -121,10 +129,8 @@ class Backward:
             batch = clone_batch(batch) if self._copies else batch
             real, last = samples != 0, all_reduce if overlaps and index == len(pieces) else None
             weights = (real / nominal, (samples or 0) / nominal)
-            counts = (
-                Counts(samples) if graph else watcher.counts_for(batch, samples)
-            )  # a graph shows the watcher nothing
-            with share_of_batch(samples, ranks.gather) as share:
+            counts = Counts(samples) if graph else watcher.counts_for(batch, samples)  # it sees nothing in a graph
+            with Share(samples, ranks.gather) as share:
                 found = self._add(graph if real else None, loss, batch, parameters, True, weights, counts, last)
             if share.gathered:
                 self.eager_only = "all_gather is not compiled"
@@ -137,9 +143,9 @@ class Backward:
         self, passes: list[Pass], pieces: list[Piece], parameters: list[Tensor], all_reduce: AllReduce | None
     ) -> Pass:
         """Make the gradients those of the mean loss, and return the pass that one joined batch would have given."""
-        scale, device = self._scaler.scale if self._scaler else 1, self._context.device
+        scale, device = self.scaler.scale if self.scaler else 1, self._context.device
         if len(passes) == 1 and not all_reduce:
-            if self._scaler:
+            if self.scaler:
                 scale_(gradients_of(parameters), 1 / scale)
             return passes[0]
         total: Any = 0
@@ -152,7 +158,7 @@ class Backward:
         if all_reduce:
             total, count = map(self._local, all_reduce.finish(total, count, device))
         count = _widened(count, passes[0].objective)
-        factor = self._plan.nominal / (nonzero(count) * scale)  # the passes have divided by the usual count
+        factor = self.plan.nominal / (nonzero(count) * scale)  # the passes have divided by the usual count
         if isinstance(factor, Tensor) or factor != 1:
             scale_(gradients_of(parameters), factor)
         mean = total / nonzero(count)
@@ -190,8 +196,8 @@ class Backward:
             self._targets_per_sample = share
         if objective.requires_grad and parameters:
             seed = seed_of(found, joined, weights)
-            if self._scaler:  # the count is on the loss's device, which may not be the run's
-                seed = (seed.to(self._context.device) if isinstance(seed, Tensor) else seed) * self._scaler.scale
+            if self.scaler:  # the count is on the loss's device, which may not be the run's
+                seed = (seed.to(self._context.device) if isinstance(seed, Tensor) else seed) * self.scaler.scale
             if self._has_others is False and not overlap:  # with no list of inputs and no hooks, it suits any graph
                 self._backward(objective, seed, [])
             else:

@@ -166,11 +166,24 @@ class Fused:
 
     def step(self, groups: list[Group], one: Tensor, skip: Tensor | None) -> None:
         """Where the flag `skip` is up, nothing changes."""
-        for group, numbers in zip(groups, self.numbers(), strict=True):
-            if group.parameters:
-                fused_step(
-                    group, [p.grad for p in group.parameters], numbers, one if skip is None else one - skip, skip
-                )
+        for (rule, parameters, columns, steps), numbers in zip(groups, self.numbers(), strict=True):
+            if not parameters:
+                continue
+            gradients, (lr, decay, first, second, eps) = [p.grad for p in parameters], map(float, numbers)
+            eager.increment_version(parameters)  # autograd needs it to refuse a stale graph; the kernels leave it out
+            if rule.adam:
+                eager.foreach_add_(steps, [one if skip is None else one - skip] * len(steps))
+                (eager.fused_adamw_ if rule.decoupled else eager.fused_adam_)(
+                    parameters, gradients, columns[0], columns[1], columns[2] if len(columns) > 2 else [], steps,
+                    lr=lr, beta1=first, beta2=second, weight_decay=decay, eps=eps, amsgrad=len(columns) > 2,
+                    maximize=rule.maximize, found_inf=skip,
+                )  # fmt: skip
+            else:
+                eager.fused_sgd_(
+                    parameters, gradients, columns[0] if columns else [], lr=lr, weight_decay=decay, momentum=first,
+                    dampening=second, nesterov=rule.nesterov, maximize=rule.maximize, is_first_step=False,
+                    found_inf=skip,
+                )  # fmt: skip
 
     def takes_found_inf(self) -> bool:
         """Whether the optimizer's own step skips on a flag. SGD's would then leave new momentum uninitialized."""
@@ -191,23 +204,3 @@ def _fits(state: Tensor | None, parameter: Tensor) -> bool:
     if state is None or (state.layout, state.dtype, state.shape) != (torch.strided, parameter.dtype, parameter.shape):
         return False
     return state.stride() == parameter.stride() or (state.is_contiguous() and parameter.is_contiguous())
-
-
-def fused_step(
-    group: Group, gradients: list[Any], numbers: tuple[float, ...], increment: Tensor, skip: Tensor | None
-) -> None:
-    rule, parameters, columns, steps = group
-    lr, decay, first, second, eps = map(float, numbers)
-    eager.increment_version(parameters)  # autograd needs it to refuse a stale graph, and the kernels leave it out
-    if rule.adam:
-        eager.foreach_add_(steps, [increment] * len(steps))
-        (eager.fused_adamw_ if rule.decoupled else eager.fused_adam_)(
-            parameters, gradients, columns[0], columns[1], columns[2] if len(columns) > 2 else [], steps,
-            lr=lr, beta1=first, beta2=second, weight_decay=decay, eps=eps, amsgrad=len(columns) > 2,
-            maximize=rule.maximize, found_inf=skip,
-        )  # fmt: skip
-    else:
-        eager.fused_sgd_(
-            parameters, gradients, columns[0] if columns else [], lr=lr, weight_decay=decay, momentum=first,
-            dampening=second, nesterov=rule.nesterov, maximize=rule.maximize, is_first_step=False, found_inf=skip,
-        )  # fmt: skip

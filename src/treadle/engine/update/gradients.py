@@ -18,12 +18,6 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
 
 
-def are_uniform(gradients: Sequence[Tensor]) -> bool:
-    """Whether one foreach kernel takes them all."""
-    kinds = {(type(gradient), gradient.dtype, gradient.layout, gradient.device) for gradient in gradients}
-    return len(kinds) == 1 and kinds.pop()[:3] == (Tensor, torch.float32, torch.strided)
-
-
 def total_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
     if not gradients:
         return torch.zeros((), device=device)
@@ -31,7 +25,8 @@ def total_norm(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
         device = gradients[0].device  # an optimizer of the host's need not wait for the run's device
     if torch.compiler.is_compiling():
         return torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
-    if are_uniform(gradients):
+    kinds = {(type(gradient), gradient.dtype, gradient.layout, gradient.device) for gradient in gradients}
+    if kinds == {(Tensor, torch.float32, torch.strided, gradients[0].device)}:  # one foreach kernel takes them all
         return torch.linalg.vector_norm(torch.stack(eager.foreach_norm(list(gradients)))).to(device)
     groups: dict[Any, list[Tensor]] = {}
     for gradient in gradients:

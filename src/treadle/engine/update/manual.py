@@ -18,9 +18,9 @@ from treadle.engine.update.update import Update
 
 class ManualStep:
     def __init__(
-        self, update: Update, context: Context, current: Callable[[], StepRecord | None], grad_scaler: bool
+        self, update: Update, context: Context, current: Callable[[], Any], grad_scaler: bool, exits: ExitStack
     ) -> None:
-        """`current` gives the step whose body is running. With `grad_scaler`, the state has one of the user's."""
+        """`current` gives the step whose body is running, or None. With `grad_scaler`, the state has the user's."""
         self._update, self._fused, self._context, self._current = update, update.fused, context, current
         self._grad_scaler = grad_scaler
         self.last_step = 0
@@ -28,10 +28,9 @@ class ManualStep:
         self._one = scalar(1, context.device)
         self._timing = ExitStack()
         self._idle = _without_groups(update.optimizer) if self._fused.known and context.device.type == "cpu" else None
-        self.hooks = ExitStack()
-        self.hooks.enter_context(eager.step_hooks_enabled(update.optimizer))
-        self.hooks.enter_context(update.optimizer.register_step_pre_hook(self._before))
-        self.hooks.enter_context(update.optimizer.register_step_post_hook(self._after))
+        exits.enter_context(eager.step_hooks_enabled(update.optimizer))
+        exits.enter_context(update.optimizer.register_step_pre_hook(self._before))
+        exits.enter_context(update.optimizer.register_step_post_hook(self._after))
 
     def _before(self, optimizer: Optimizer, args: Any, keywords: Any) -> Any:
         step, update, fused = self._current(), self._update, self._fused
@@ -48,12 +47,8 @@ class ManualStep:
         earlier, update.finished_gradients = update.finished_gradients, []
         if not earlier or earlier != [(id(each), eager.version(each)) for each in gradients_of(fused.trainable)]:
             self._finish(step, None)
-        fits = (
-            self._idle
-            and not keywords
-            and not hasattr(optimizer, "found_inf")
-            and all(map(_has_own_layout, fused.every))
-        )
+        is_usual = self._idle and not keywords and not hasattr(optimizer, "found_inf")
+        fits = is_usual and all(map(_has_own_layout, fused.every))
         if fits and (groups := fused.groups_for(gradients_of(fused.every))) is not None:
             # On the CPU, torch's default step is a loop in Python. So the fused kernel steps, and that finds no groups.
             fused.step(groups, self._one, None)

@@ -3,7 +3,6 @@
 import copy
 import gc
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from treadle.data.batches import count_samples, split_batch
 from treadle.engine.backend.device import is_oom
 from treadle.engine.context import Context
 from treadle.engine.state import State
-from treadle.engine.update.backward import Loss, Piece
+from treadle.engine.update.backward import Loss, Piece, key_of
 from treadle.engine.update.split_check import check_split
 from treadle.errors import UsageError
 
@@ -98,11 +97,9 @@ class MicroBatches:
             self._check(step, loss, batches, size)
         return pieces
 
-    def _check(self, step: int, loss: Any, batches: list[Piece], size: int) -> None:
-        """Once for each loss. It is told by its code, since a body may make it anew at each step."""
-        function = loss.func if isinstance(loss, partial) else loss
-        key = self._calls_in(step), getattr(function, "__code__", type(function))
-        if key not in self._checked:
+    def _check(self, step: int, loss: Loss, batches: list[Piece], size: int) -> None:
+        """Once for each loss."""
+        if (key := (self._calls_in(step), key_of(loss))) not in self._checked:
             batch, samples = max(batches, key=lambda piece: piece[1] or 0)
             rows = samples or count_samples(batch) or 0
             if check_split(loss, batch, rows, size, self._state, self._context):

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,31 +25,8 @@ from treadle.metrics.aggregates import Mean
 from treadle.metrics.collect import Collect
 from treadle.metrics.monitor import GRADIENT_NORM, Monitor
 
-
-class Compiled(Protocol):
-    """Each method gives None, and has changed nothing, if this batch must run eagerly."""
-
-    @property
-    def takes_step(self) -> bool:
-        """Whether `update` may be called."""
-
-    def gradients(
-        self, step: int, loss: Loss, batch: Any, joined: bool, weights: tuple[float, float]
-    ) -> tuple[Pass, list[Any]] | None: ...
-
-    def update(self, step: int, loss: Loss, batch: Any) -> tuple[Pass, list[Any], Tensor] | None:
-        """With the clip and the optimizer's step. Gives the gradients' norm too."""
-
-    def repeatable(self, steps: range) -> range: ...
-
-    def player(self, loss: Loss, block: Any, size: int, extents: list[tuple[int, int]]) -> Any: ...
-
-    def follow_settings(self) -> Tensor: ...
-
-    def attempt(self, passes: Callable[[list[Piece]], Any], pieces: list[Piece]) -> Any:
-        """Make the passes, and again if they lacked only the memory that graphs hold."""
-
-    def close(self) -> None: ...
+if TYPE_CHECKING:
+    from treadle.engine.compile.update import CompiledUpdate
 
 
 class Update:
@@ -75,7 +52,9 @@ class Update:
         self.plan = Plan()
         self.backward = Backward(context, self.plan, checks, self.scaler, micro_batches.auto)
         self.fused = Fused(optimizer, context.device, not context.plain and context.device.type in TESTED)
-        self.compiled: Compiled | None = None
+        self.may_be_one_graph = self.fused.known and context.ranks.size == 1 and not (self.scaler or micro_batches.size)
+        """Whether a step on one batch is of the kind that a graph can take whole."""
+        self.compiled: CompiledUpdate | None = None
         self.overflow: Any = None
         """In fp16, whether the latest update was skipped."""
         self.finished_gradients: list[tuple[int, int]] = []
@@ -106,10 +85,9 @@ class Update:
             self.finished_gradients = [(id(gradient), eager.version(gradient)) for gradient in gradients]
         return found
 
-    def _is_one_graph(self, compiled: Compiled) -> bool:
-        alone = self._context.ranks.size == 1 and not (self.scaler or self._micro_batches.size)
+    def _is_one_graph(self, compiled: "CompiledUpdate") -> bool:
         watched = self._monitors and any(monitor.functions.waiting for monitor in self._monitors)
-        return bool(alone and not watched and compiled.takes_step and self.fused.groups)
+        return bool(self.may_be_one_graph and not watched and compiled.takes_step and self.fused.groups)
 
     def repeatable(self, steps: range) -> range:
         """Those of the next steps that one call of the graph may take."""
@@ -118,7 +96,9 @@ class Update:
         self.fused.refresh(True)
         return steps if self._is_one_graph(self.compiled) else steps[:0]
 
-    def _differentiate(self, step: StepRecord, loss: Loss, pieces: list[Piece], compiled: Compiled | None) -> Pass:
+    def _differentiate(
+        self, step: StepRecord, loss: Loss, pieces: list[Piece], compiled: "CompiledUpdate | None"
+    ) -> Pass:
         """Leave the gradient of the mean loss in `.grad`."""
         graph, parameters = partial(compiled.gradients, step.number) if compiled else None, self.fused.trainable
         overlaps = self.plan.made and not (self.plan.compile_from or self._context.plain or self._micro_batches.auto)
