@@ -253,6 +253,39 @@ def test_a_later_loss_that_is_a_partial_leaves_no_gradient_outside_its_optimizer
     assert [parameter.grad for parameter in teacher.parameters()] == [None] * 4
 
 
+def test_an_optimizer_under_two_names_is_refused():
+    optimizer = SGD((model := net()).parameters(), lr=0.1)
+    with pytest.raises(treadle.UsageError, match="'own' and 'optimizer' are one optimizer"):
+        train(False, model=model, make_optimizer=lambda _: optimizer, state={"own": optimizer})
+
+
+class Doubling(SGD):
+    def step(self, closure):
+        closure()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad *= 2
+        super().step()
+
+
+@pytest.mark.parametrize(("kind", "norm"), [(SGD, 0.01), (Doubling, 0.02)])
+def test_a_hand_written_step_that_is_tried_again_is_clipped_once(kind, norm):
+    SGD(net().parameters())  # from now on the parent's step has hooks too
+    optimizer = kind((model := net()).parameters(), lr=0.1)
+
+    def closure(batch):
+        optimizer.zero_grad()
+        loss(model, batch)["loss"].backward()
+
+    state = {"model": model, "optimizer": optimizer}
+    with treadle.Loop(table(), state=state, batch_size=8, steps=2, clip=0.01, run=False, device="cpu") as loop:
+        for step in loop:
+            with pytest.raises(TypeError):
+                optimizer.step(partial(closure, None))
+            optimizer.step(partial(closure, step.batch))
+            found = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+            assert found.item() == pytest.approx(norm, rel=1e-4)
+
+
 @pytest.mark.parametrize(("value", "diverges"), [(3e38, False), (math.inf, True), (math.nan, True)])
 def test_a_large_gradient_is_checked_by_its_elements_and_not_by_their_sum(value, diverges):
     model = nn.Linear(4, 4096)

@@ -67,6 +67,8 @@ class Updates:
         clips, grad_scaler = per_optimizer("clip", options.clip, state.optimizers), state.of_type(torch.amp.GradScaler)
         for name, optimizer in state.optimizers.items():
             state.check_optimizer(name, optimizer)
+            if optimizer in self._each:
+                raise UsageError(f"{self._each[optimizer].name!r} and {name!r} are one optimizer: give it only once")
             update = Update(name, optimizer, clips[name], context, self._checks, self.micro_batches, monitors)
             self._each[optimizer], update.fused.on_change = update, on_change
             exits.callback(update.close)

@@ -1,7 +1,9 @@
 """The user's own `optimizer.step()`. A hook takes its gradients through the stages of any other update."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -34,6 +36,8 @@ class ManualStep:
 
     def _before(self, optimizer: Optimizer, args: Any, keywords: Any) -> Any:
         step, update, fused = self._current(), self._update, self._fused
+        if self._calls and not _is_inside_a_step():  # the last call has raised, which no hook sees
+            self._calls.clear()
         self._calls.append(step)
         if step is None or update.is_stepping or self._calls.count(step) > 1:
             return None
@@ -92,6 +96,12 @@ class ManualStep:
             gradients = gradients_of(self._fused.every)
             if not self._update.plan.made and not total_norm(gradients, self._context.device).isfinite():
                 self._all_reduce(step, None)
+
+
+def _is_inside_a_step() -> bool:
+    """Whether torch's module that has called the hook is also further up the stack."""
+    caller = sys._getframe(2)
+    return any(frame.f_globals is caller.f_globals for frame, _ in walk_stack(caller.f_back))
 
 
 def _without_groups(optimizer: Optimizer) -> Optimizer:
