@@ -65,8 +65,8 @@ class Attributes:
         changed, incomplete = {}, set()
         for key, value in self._items():
             first, kept = self._first.get(key, (None, None))
-            if value is kept and is_users_object(value) and key not in self._saved:  # only its attributes are saved
-                continue
+            if first is Flaw.NOT_PLAIN and value is kept and is_users_object(value) and key not in self._saved:
+                continue  # only its attributes are saved
             if (flaw := _flaw(value)) is Flaw.NOT_PLAIN and first is not flaw:
                 incomplete.add(key[0])
             elif not flaw and (key in self._saved or _differs(value, first)):
@@ -104,6 +104,8 @@ class Attributes:
 
 def _on_entry(value: Any) -> tuple[Any, Any]:
     """Its mark or flaw, and what to put back."""
+    if type(value) in SCALARS:
+        return _mark(value), value
     if is_users_object(value):
         return Flaw.NOT_PLAIN, value
     if flaw := _flaw(value):
@@ -124,12 +126,14 @@ def _copied(value: Any) -> Any:
 
 def _flaw(value: Any) -> Flaw | None:
     """Why it cannot be saved."""
+    if type(value) in SCALARS:  # as most attributes are
+        return None
     for depth, level in enumerate(levels([value], _inside)):
         for item in level:
             if (kind := type(item)) is np.ndarray:
                 is_plain = item.dtype.kind in "biufc"
             elif _is_container(kind):
-                is_plain = depth < MAX_DEPTH and (not isinstance(item, CONTAINERS) or len(item) <= MOST_ITEMS)
+                is_plain = depth < MAX_DEPTH and (kind not in CONTAINERS or len(item) <= MOST_ITEMS)
             elif isinstance(item, Tensor) and item.requires_grad:
                 return Flaw.ACTIVATION
             elif isinstance(item, Enum):
@@ -156,7 +160,9 @@ def _is_found(kind: type) -> bool:
 def _inside(value: Any) -> Any:
     if not _is_container(type(value)):
         return ()
-    return items_of(value if isinstance(value, CONTAINERS) else attributes_of(value))
+    if isinstance(value, tuple):
+        return value
+    return items_of(value if type(value) in CONTAINERS else attributes_of(value))
 
 
 def _differs(value: Any, mark: Any) -> bool:
