@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 
+GRAIN_SIZE = 32768  # ATen's kernels leave up to this many elements to one thread
 MISSING: list[str] = []
 
 

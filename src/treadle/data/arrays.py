@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from treadle._torch.eager import GRAIN_SIZE
 from treadle.data.base import Reading
 from treadle.data.batches import to_device
 from treadle.data.contents import Described, contents, sample_of
@@ -18,7 +19,6 @@ from treadle.trees import on_tensors, walk
 SPLIT_AHEAD, BLOCK_BYTES = 256, 1 << 20
 SCORING_BATCH_SIZE = 256
 SAMPLED_ROWS = 64
-SERIAL = 32768  # up to this many elements, torch uses one thread
 
 
 def batch_size_of(reading: Reading) -> int:
@@ -65,7 +65,8 @@ def _rows_in(field: Any) -> int | None:
 
 def _on_one_thread(column: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """Waking torch's threads would take longer than gathering, and on a busy machine longer than the steps."""
-    taken, most = column.new_empty(len(rows), *column.shape[1:]), max(1, SERIAL * len(column) // max(1, column.numel()))
+    taken = column.new_empty(len(rows), *column.shape[1:])
+    most = max(1, GRAIN_SIZE * len(column) // max(1, column.numel()))
     for first in range(0, len(rows), most):
         torch.index_select(column, 0, rows[first : first + most], out=taken[first : first + most])
     return taken

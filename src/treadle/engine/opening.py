@@ -62,7 +62,7 @@ def open_run(parts: Parts, options: Options, exits: ExitStack) -> None:
 def _refuse_idle_fork(parts: Parts) -> None:
     """It would show the parent's results under other settings."""
     progress, parent = parts.progress, parts.record.origin.facts["parent"]
-    at_limit = progress.step >= progress.limit[1] or parts.feed.epoch >= progress.limit[0]
+    at_limit = progress.at_limit(parts.feed.epoch)
     if (at_limit or progress.finished) and parent["changes"]:
         raise UsageError(
             f"the fork would take no step with its changes ({', '.join(parent['changes'])}), since it is finished at "

@@ -28,25 +28,21 @@ from treadle.engine.checkpoint.snapshot import PER_RANK, SHARED, Snapshot
 from treadle.engine.context import Context, Progress, Stateful, Timer
 from treadle.engine.dry_run import leaving_no_trace, then_resuming
 from treadle.engine.ema import EMA
-from treadle.engine.evaluate import Scorer, reading_of, sources_of
+from treadle.engine.evaluate import reading_of, sources_of
 from treadle.engine.hooks import Hooks
 from treadle.engine.learning_rates import LearningRates
 from treadle.engine.logger import Logger
 from treadle.engine.options import Options
 from treadle.engine.profile import Profile
-from treadle.engine.schedules import Stall
 from treadle.engine.state import RankState, State
 from treadle.engine.status import Status
 from treadle.engine.step import Actions
-from treadle.engine.update.micro_batches import Split
 from treadle.engine.updates import Updates
 from treadle.engine.validation import Validation
 from treadle.errors import UsageError
 from treadle.remote.folder import RemoteFolder
 from treadle.runs.files import is_url
 from treadle.runs.folder import Folder
-
-LONGEST_WAIT = 2.0  # seconds for which a validation goes on after a stop signal
 
 
 @dataclass(frozen=True)
@@ -108,22 +104,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
 
     seeds, hooks = StepSeeds(context.seed, ranks.rank), Hooks(options.hooks, options.log, context)
     ema, status = EMA(options.average, state), Status(progress, best, folder, console)
-    stalls = any(isinstance(schedule, Stall) and schedule.cuts is not None for schedule in learning_rates.distinct)
-    updates = Updates(
-        context,
-        options,
-        state,
-        progress,
-        record,
-        exits,
-        monitors=hooks.monitors,
-        may_end_early=options.patience is not None or stalls,
-        halvings=plan["micro_batches"],
-        fallbacks=plan["fallbacks"],
-        earlier_fallbacks=folder.previous.get("plan", {}).get("fallbacks", []),
-        paused=partial(status.paused, "compiling"),
-        on_change=ema.adopt_unfrozen,
-    )
+    updates = Updates(context, record, hooks.monitors, partial(status.paused, "compiling"), ema.adopt_unfrozen, exits)
     logger = Logger(
         context, options, folder, console, status, best, hooks.monitors, learning_rates.current, updates.sync
     )
@@ -160,17 +141,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     if options.dry_run and folder.run.path:
         exits.enter_context(then_resuming(context, folder, state, feed, restore))
 
-    def give_up_on_signal() -> None:
-        if stop.waited() > LONGEST_WAIT and ranks.size == 1:
-            raise signals.ending(stop.number)
-
-    def scorer(split: Split) -> Scorer:
-        return Scorer(state.modules.values(), feed.reading, context.precision, False, split, give_up_on_signal)
-
-    pieces = updates.micro_batches.for_validation(plan["valid_micro_batches"])
-    validation = Validation(
-        options, valid, scorer, pieces, state, ema, best, learning_rates.distinct, logger.stored, hooks
-    )
+    validation = Validation(context, experiment, feed.reading, updates.micro_batches, ema, logger, hooks, stop)
     finish = Finish(context, options.patience, progress, folder, console, status, logger, saver, ema, best, stop)
     finish.recall(saved.shared if saved else None, bool(saved and saved.passed_over), feed.epoch)
     log, ends_epoch = timer.timed("logging", logger.log), timer.timed("data", feed.ends_epoch)

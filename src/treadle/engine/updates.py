@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from treadle.engine.backend import device as devices
 from treadle.engine.checkpoint.record import Record
-from treadle.engine.context import Context, Progress, Resume, StepRecord
-from treadle.engine.options import Options, per_optimizer
-from treadle.engine.state import State
+from treadle.engine.context import Context, Resume, StepRecord
+from treadle.engine.options import per_optimizer
+from treadle.engine.schedules import Stall
 from treadle.engine.update.backward import Loss, Pass, Piece, key_of
 from treadle.engine.update.checks import Checks
 from treadle.engine.update.gradients import gradients_of
@@ -31,30 +31,24 @@ class Updates:
     def __init__(
         self,
         context: Context,
-        options: Options,
-        state: State,
-        progress: Progress,
         record: Record,
-        exits: ExitStack,
-        *,
         monitors: list[Monitor],
-        may_end_early: bool,
-        halvings: list[list[int]],
-        fallbacks: list[dict[str, Any]],
-        earlier_fallbacks: list[dict[str, Any]],
         paused: Callable[[], Any],
         on_change: Callable[[], None],
+        exits: ExitStack,
     ) -> None:
-        """`halvings` and `fallbacks` are lists in run.json. What runs inside `paused` is no training time."""
-        self._fallbacks, self._earlier_fallbacks = fallbacks, earlier_fallbacks
+        """What runs inside `paused` is no training time."""
+        options, state, plan = record.experiment.options, record.experiment.state, record.experiment.plan
+        self._context, self._record, self._paused = context, record, paused
+        self._options, self._state, self._progress = options, state, record.experiment.progress
+        self._fallbacks: list[dict[str, Any]] = plan["fallbacks"]  # the list that run.json holds
         self._new_fallbacks: list[dict[str, Any]] = []
         self._shares_fallbacks = False
-        self._context, self._options, self._state, self._progress = context, options, state, progress
-        self._record, self._may_end_early, self._paused = record, may_end_early, paused
         for monitor in monitors:
             monitor.functions.optimizers = state.optimizers
         self._checks = Checks(context.device, context.plain)
-        self.micro_batches = MicroBatches(options.micro_batch_size, context, state, halvings, self.write_plans)
+        size, halvings = options.micro_batch_size, plan["micro_batches"]
+        self.micro_batches = MicroBatches(size, context, state, halvings, self.write_plans)
         self.channels_last = False
         self.current: StepRecord | None = None
         """The step whose body is running."""
@@ -127,11 +121,15 @@ class Updates:
         if not plan.why:
             whole = stepping and len(pieces) == 1 and update.may_be_one_graph
             tensors = len(update.fused.trainable) if whole else None
-            decide = partial(policy.decide, counter, context, step.number, left, self._may_end_early, tensors)
+            decide = partial(policy.decide, counter, context, step.number, left, self._may_end_early(), tensors)
             plan.compile_from, plan.why = context.ranks.on_rank0(decide)
         plan.made = True
         self._follow_plan(update, stored=False)
         return found
+
+    def _may_end_early(self) -> bool:
+        cuts = [each.cuts for each in self._record.experiment.rates.distinct if isinstance(each, Stall)]
+        return any(limit is not None for limit in (self._options.patience, *cuts))
 
     def _eager_only(self) -> str:
         if self._context.plain:
@@ -248,7 +246,8 @@ class Updates:
 
     def load_state_dict(self, state: dict[str, Any], resume: Resume) -> None:
         self._used = state["used"]
-        self._fallbacks += self._earlier_fallbacks if resume.same_machine else []
+        if resume.same_machine:
+            self._fallbacks += self._record.origin.previous.get("plan", {}).get("fallbacks", [])
         for update in self._each.values():
             if update.scaler and update.name in state["scalers"]:
                 update.scaler.load_state_dict(state["scalers"][update.name])

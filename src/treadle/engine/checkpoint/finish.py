@@ -56,8 +56,8 @@ class Finish:
         if shared and self._earlier:
             same_rules = (shared["limit"], self._earlier["patience"]) == (progress.limit, self._patience)
             given_up = self._patience is not None and self._best.waited >= self._patience  # under any limit
-            at_limit = progress.step >= progress.limit[1] or epochs >= progress.limit[0]
-            progress.finished = at_limit or (self._earlier["reason"] != LIMIT and (same_rules or given_up))
+            stays_stopped = self._earlier["reason"] != LIMIT and (same_rules or given_up)
+            progress.finished = progress.at_limit(epochs) or stays_stopped
             self.untouched = progress.finished and self._had_finished
 
     def leave_as_finished(self) -> None:

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 
 from treadle._torch import dynamo, inductor
 from treadle._torch import inductor_cpu as private
+from treadle._torch.eager import GRAIN_SIZE
 from treadle.engine.backend.settings import determinism
 from treadle.engine.compile import decompositions as loops
 from treadle.engine.compile.verify import Mismatch
 from treadle.trees import tensors_in
 
 aten = torch.ops.aten
-ATEN_GRAIN = 32768  # eager kernels leave fewer elements than this to one thread, and generated ones gain by it too
 MOST_IN_SHALLOW = 16  # parameter tensors
 BETTER_EAGER = {
     aten.max_pool2d_with_indices.default,
@@ -29,7 +29,7 @@ def generate_code(graph: Any, inputs: list[Any], deterministic: bool) -> Callabl
     nodes = list(dynamo.nodes_in(graph))
     sizes = [tensor.numel() for tensor in tensors_in([*map(dynamo.fake_value, nodes)])]
     fixed = all(type(size) is int for size in sizes)
-    small = fixed and max(sizes, default=0) <= ATEN_GRAIN
+    small = fixed and max(sizes, default=0) <= GRAIN_SIZE  # generated kernels gain by one thread too
     for node in nodes:
         if node.target is F.interpolate and fixed and not small:
             node.target = _interpolate
@@ -37,7 +37,7 @@ def generate_code(graph: Any, inputs: list[Any], deterministic: bool) -> Callabl
             if not small:
                 raise Mismatch("torch's own kernel runs this LSTM better")
             node.target = _lstm
-    settings = private.settings(small, _PostGradPass(small), ATEN_GRAIN // torch.get_num_threads())
+    settings = private.settings(small, _PostGradPass(small), GRAIN_SIZE // torch.get_num_threads())
     table = _Table(small, shallow=sum(each.requires_grad for each in tensors_in(inputs)) <= MOST_IN_SHALLOW)
     # On one thread a generated scatter is deterministic too, and much faster than the kernel that the flag asks for.
     with determinism(torch.are_deterministic_algorithms_enabled() and not small):

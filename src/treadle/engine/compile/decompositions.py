@@ -40,9 +40,8 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1)
     return a @ b + bias if a.dtype == torch.float32 and beta == alpha == 1 else NotImplemented
 
 
-def _is_small(
-    x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, transposed: bool, groups: int
-) -> bool:
+def _is_small(x: Tensor, weight: Tensor, settings: Any) -> bool:
+    stride, padding, dilation, transposed, _, groups = settings
     plain = x.ndim == 4 and x.dtype == torch.float32 and {*stride, *dilation, groups} == {1} and not transposed
     plain = plain and len(padding) == 2 and padding[0] < weight.shape[2] and padding[1] < weight.shape[3]
     return plain and 0 < x.numel() * weight[:, 0].numel() <= MOST_IN_CONVOLUTION
@@ -58,25 +57,15 @@ def _convolved(x: Tensor, weight: Tensor, padding: Any) -> Tensor:
     return (_windows(x, weight.shape[2:], padding) * _stored(weight)[..., None, None]).sum((2, 3, 4))
 
 
-def convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    _: Any,
-    groups: int,
-) -> Any:
-    if not _is_small(x, weight, stride, padding, dilation, transposed, groups):
+def convolution(x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Any:
+    if not _is_small(x, weight, settings):
         return NotImplemented
-    return _convolved(x, weight, padding) + (0 if bias is None else bias[:, None, None])
+    return _convolved(x, weight, padding=settings[1]) + (0 if bias is None else bias[:, None, None])
 
 
 def convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, _: Any, *settings: Any) -> Any:
-    stride, padding, dilation, transposed, _, groups, wanted = settings
-    if not _is_small(x, weight, stride, padding, dilation, transposed, groups):
+    padding, wanted = settings[1], settings[-1]
+    if not _is_small(x, weight, settings[:-1]):
         return NotImplemented
     gradient, kernel = _stored(gradient), weight.shape[2:]
     rest = [size - 1 - own for size, own in zip(kernel, padding, strict=True)]

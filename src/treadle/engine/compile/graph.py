@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from treadle._torch import dynamo, inductor
+from treadle._torch import dynamo, eager, inductor
 from treadle.data.rng import fork_rng, global_state, rng_restorer
 from treadle.data.workers import shielded
 from treadle.engine.backend.device import is_oom
@@ -16,7 +16,7 @@ from treadle.engine.compile.tape import Tape
 from treadle.engine.compile.verify import Mismatch
 from treadle.trees import tensors_in
 
-LONGEST_UNROLLED, MOST_ROWS_UNROLLED, LARGEST_UNROLLED = 64, 256, 32768
+LONGEST_UNROLLED, MOST_ROWS_UNROLLED = 64, 256
 MOST_LEFT = 8
 LEFT: dict[Any, "Graphs"] = {}
 
@@ -121,7 +121,7 @@ class Graphs:
         shapes = [tensor.shape for tensor in tensors_in(call.batch)]
         rows, others = ([size for shape in shapes for size in shape[axes]] for axes in (slice(1), slice(1, None)))
         short = max(rows, default=0) <= MOST_ROWS_UNROLLED and max(others, default=0) <= LONGEST_UNROLLED
-        return short and self._device.type == "cpu" and all(p.numel() <= LARGEST_UNROLLED for p in call.parameters)
+        return short and self._device.type == "cpu" and all(p.numel() <= eager.GRAIN_SIZE for p in call.parameters)
 
     def changing(self) -> str:
         """Names the Python value for whose sake the latest graph was traced."""
