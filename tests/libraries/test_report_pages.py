@@ -224,6 +224,18 @@ def test_long_names_leave_a_phone_its_plots_and_stay_in_tables(visit, many):
     assert results.locator("td").first.bounding_box() == before and before["width"] < 195
 
 
+def test_a_finger_scrolls_a_wide_heat_map_and_reads_its_last_cell(visit):
+    section = treadle.Section("Wide").heatmap([[n / 7 for n in range(12)]], rows=["only"], columns="abcdefghijkl")
+    page = visit(section.write("page.html"), **PHONE)
+    box = page.locator(".nsewdrag").bounding_box()
+    swipe(page, (340, box["y"] + box["height"] / 2), -300, 0)
+    at_the_end = "(frame) => frame.scrollLeft > 0 && frame.scrollLeft + frame.clientWidth >= frame.scrollWidth - 1"
+    page.wait_for_function(at_the_end, arg=page.locator(".frame").element_handle())
+    box = page.locator(".nsewdrag").bounding_box()
+    page.touchscreen.tap(box["x"] + box["width"] - 5, box["y"] + 5)
+    expect(page.locator("output")).to_have_text("only, l: 1.57143")
+
+
 def test_an_unfinished_driving_run_gives_no_total_of_some_densities(visit):
     pytest.importorskip("highway_env")
     from treadle.recipes.driving.pipeline import settings, summary
@@ -246,7 +258,7 @@ def test_a_width_search_opens_with_the_found_widths_and_their_cost(visit, width_
     row = page.locator("main > :first-child tr").nth(1)
     for text in found["search/found"], f"{found['search/found_macs']:,.0f}":
         box = row.get_by_role("cell", name=re.compile(f"^{text.replace(',', ', ?')}$")).bounding_box()
-        assert box["x"] + box["width"] <= width and box["y"] + box["height"] < 600
+        assert box["x"] + box["width"] <= width and box["y"] + box["height"] < 450
 
 
 @pytest.mark.parametrize("width", [1300, 390])

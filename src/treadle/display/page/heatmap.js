@@ -26,9 +26,9 @@ class Heatmap extends Plot {
       z: values,
       hovertext: rows.map((_, row) => columns.map((_, column) => safe(this.reading(row, column)))),
       hoverinfo: "text",
-      colorscale: [[0, theme("--wash")], [1, "#1f5bb5"]],
+      colorscale: [[0, theme("--wash")], [1, theme(this.cells ? "--heat" : "--accent")]],
       colorbar: { thickness: 10, outlinewidth: 0, exponentformat: "e" },
-      ...(this.cells && { text: this.cells, texttemplate: "%{text}", textfont: { size: 11 }, showscale: false }),
+      ...(this.cells && { text: this.cells, texttemplate: "%{text}", textfont: { size: 11, color: theme("--ink") }, showscale: false }),
     };
     const outline = ([row, column], color) => {
       const corners = { x0: column - 0.47, x1: column + 0.47, y0: row - 0.45, y1: row + 0.45 };
