@@ -37,7 +37,7 @@ def section(found: Mapping[str, Any]) -> treadle.Section:
         {"layer": name, "before": before, "after": after, "left whole because": found["whole"].get(name, "")}
         for name, (before, after) in found["widths"].items()
     ]
-    return treadle.Section("Widths").text(_macs(found)).table(rows)
+    return treadle.Section("Widths", order=-1).text(_macs(found)).table(rows)
 
 
 def _macs(found: Mapping[str, Any]) -> str:
