@@ -4,6 +4,8 @@ import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
+from typing import Any
 
 EXTRAS = {
     "audio": ["soundfile", "soxr"],
@@ -40,6 +42,14 @@ class Diverged(ValueError):
 
 class MissingExtra(UsageError, ModuleNotFoundError):
     """An optional dependency is not installed. The message ends with the command that installs it."""
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """It may be given as a float, such as 1e4."""
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, Real) or number % 1 != 0 or number < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(number)
 
 
 @contextmanager

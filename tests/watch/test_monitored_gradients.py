@@ -91,6 +91,25 @@ def test_each_optimizer_gives_its_own_gradient_when_it_has_a_turn():
     assert [column(loop.run, name) for name in functions] == [{1: 1, 2: 2, 3: 3, 4: 4}, {2: 20, 4: 40}, {2: 22, 4: 44}]
 
 
+def test_a_dict_gives_a_value_for_each_key_as_it_was_before_the_update():
+    model, data = regression()
+    weight, first = model[0].weight, model[0].weight.detach().clone()
+    gradients, _ = plain_loop(model, data)
+    values = [
+        Watch("most", lambda step: {"layer": {"weight": weight.grad}, "absent": None}, treadle.Max),
+        Watch("latest", lambda step: {"gradient": weight.grad, "weight": weight}),
+        Watch("whole", lambda step: {"gradient": weight.grad}, lambda found: treadle.Min(found["gradient"])),
+    ]
+    hooks = [Monitor(values, 6), Monitor(values, treadle.At(1), prefix="first")]
+    keywords = {"batch_size": 8, "shuffle": False, "epochs": 1, "clip": 0.1, "compile": False, "hooks": hooks} | QUIET
+    run = treadle.fit(model, squared_error, data, optimizer=torch.optim.SGD(model.parameters(), 0.1), **keywords)
+    assert_column(run, "most/layer/weight", {6: gradients.max(0)})
+    assert_column(run, "latest/gradient", {6: gradients[-1]})
+    assert_column(run, "whole", {6: gradients.min(0)})
+    assert column(run, "first/latest/weight")[1] == first.tolist()
+    assert not column(run, "most/absent")
+
+
 def test_a_body_without_an_optimizer():
     model = nn.Linear(1, 1)
     monitor = Monitor(Watch("gradient", lambda step: model.bias.grad[0]), 1)
@@ -116,6 +135,19 @@ def test_fp16_gives_unscaled_gradients_and_none_after_an_overflow():
 def test_a_function_may_not_replace_the_updates_gradients():
     with pytest.raises(treadle.UsageError, match="may not call backward or zero_grad"):
         train_bias(lambda model: model.zero_grad())
+
+
+def test_a_function_must_give_numbers():
+    with pytest.raises(treadle.UsageError, match="takes numbers, arrays and tensors, not this str"):
+        train_bias(lambda model: str(model.bias.grad))
+
+
+def test_a_dry_run_tries_what_is_seldom_sampled():
+    calls = []
+    monitor = Monitor(Watch("called", lambda step: calls.append(step.number)), sample_every=5.0)
+    counting(10, monitor, dry_run=True)
+    counting(10, monitor)
+    assert calls == [1, 2, 3, 5, 10]
 
 
 def test_sampling_skips_functions_quantities_and_empty_windows():

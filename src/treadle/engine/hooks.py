@@ -13,7 +13,7 @@ from treadle.metrics.window import Window
 
 
 class Hooks:
-    def __init__(self, hooks: list[Any], log: Any, context: Context) -> None:
+    def __init__(self, hooks: list[Any], log: Any, context: Context, dry_run: bool) -> None:
         for hook in hooks:
             check_hook(hook)
         self._context, self._hooks = context, hooks
@@ -21,7 +21,7 @@ class Hooks:
         self.monitors = [hook for hook in hooks if isinstance(hook, Monitor)]
         check_apart(self.monitors)
         for monitor in self.monitors:
-            monitor.begin(log, context.ranks.gather_if_several)
+            monitor.begin(log, context.ranks.gather_if_several, dry_run)
         before = [hook.before_step for hook in hooks if hasattr(hook, "before_step")]
         after = [getattr(hook, "after_step", hook) for hook in hooks if hasattr(hook, "after_step") or callable(hook)]
         self._before, self.after = ([context.timer.timed("hooks", hook) for hook in each] for each in (before, after))

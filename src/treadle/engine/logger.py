@@ -13,9 +13,8 @@ from treadle.engine.checkpoint.changes import touches
 from treadle.engine.context import Context, Resume, StepRecord
 from treadle.engine.options import Options
 from treadle.engine.status import Status
-from treadle.errors import UsageError
 from treadle.metrics.aggregates import Aggregate
-from treadle.metrics.monitor import Monitor
+from treadle.metrics.monitor import Monitor, written_twice
 from treadle.metrics.triggers import Alarm
 from treadle.metrics.values import Carry
 from treadle.metrics.window import Window, plain
@@ -109,7 +108,7 @@ class Logger:
         self._sync()
         record = monitor.read(self._ranks.gather_if_several)
         for name in record.keys() & row.keys():
-            raise UsageError(f"{name!r} would be written twice: give the monitor another prefix or suffix")
+            raise written_twice(name)
         row |= record
 
     def _observe(self, step: StepRecord, row: Row, regular: bool) -> None:

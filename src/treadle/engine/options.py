@@ -14,7 +14,7 @@ import torch
 from treadle._torch import eager
 from treadle.engine import foreign
 from treadle.engine.keywords import Keywords, Precision
-from treadle.errors import UsageError
+from treadle.errors import UsageError, whole_number
 from treadle.metrics.triggers import Every, On, as_trigger
 from treadle.runs.run import Run
 
@@ -131,11 +131,8 @@ class Options:
 
     def _whole(self, name: str, least: int) -> None:
         value = getattr(self, name)
-        if value is None and name not in ("accumulate", "workers"):
-            return
-        if isinstance(value, bool) or not isinstance(value, Real) or value % 1 != 0 or value < least:
-            raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
-        setattr(self, name, int(value))  # type: ignore[call-overload]
+        if value is not None or name in ("accumulate", "workers"):
+            setattr(self, name, whole_number(name, value, least))
 
 
 def listed(value: Any) -> list[Any]:

@@ -102,7 +102,7 @@ def set_up(data: Any, state: State, loss: Any, options: Options, exits: ExitStac
     saved = find_checkpoint(context, folder, record, feed)
     record.identity()  # before weights or hooks are put in the modules
 
-    seeds, hooks = StepSeeds(context.seed, ranks.rank), Hooks(options.hooks, options.log, context)
+    seeds, hooks = StepSeeds(context.seed, ranks.rank), Hooks(options.hooks, options.log, context, options.dry_run)
     ema, status = EMA(options.average, state), Status(progress, best, folder, console)
     updates = Updates(context, record, hooks.monitors, partial(status.paused, "compiling"), ema.adopt_unfrozen, exits)
     logger = Logger(

@@ -181,7 +181,10 @@ def stacked(values: Sequence[Any], device: torch.device | None = None) -> torch.
 
 def _widened(value: Any, device: torch.device) -> torch.Tensor:
     """In float64. A device that has none joins only one step's batches, and leaves longer sums to the host."""
-    tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value, dtype=torch.float64, device=CPU)
+    try:
+        tensor = value if isinstance(value, torch.Tensor) else torch.as_tensor(value, dtype=torch.float64, device=CPU)
+    except (TypeError, ValueError):
+        raise UsageError(f"an aggregate takes numbers, arrays and tensors, not this {type(value).__name__}") from None
     if device.type == "cpu":
         return tensor.cpu().double()
     kind = torch.float64 if has_float64(device) else torch.float32 if tensor.is_floating_point() else torch.int64

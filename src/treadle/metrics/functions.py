@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.errors import UsageError
 from treadle.metrics.values import frozen
+from treadle.trees import walk
 
 Function = Callable[[Any], Any]
 _GRAD: Any = Tensor.grad
@@ -87,7 +88,7 @@ class Functions:
         with suppress(_TooEarly), torch.no_grad():
             with reading:
                 value = function(step)
-            self.values[function] = frozen(value)
+            self.values[function] = walk(frozen, value)
             return True
         return False
 

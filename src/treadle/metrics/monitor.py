@@ -1,6 +1,6 @@
 """Independent windows on any value of a step."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.linalg import vector_norm
 
-from treadle.errors import UsageError
+from treadle.errors import UsageError, whole_number
 from treadle.metrics.aggregates import Aggregate, Last
 from treadle.metrics.functions import Functions
 from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.triggers import Alarm
 from treadle.metrics.values import join_values
-from treadle.metrics.window import Gather, Window, plain
+from treadle.metrics.window import Gather, Window, flattened, plain
 from treadle.trees import gathered, on_tensors
 
 GRADIENT_NORM = "gradient_norm"
@@ -43,6 +43,11 @@ class Watch:
             raise UsageError(f"a scheme is an aggregate such as treadle.Max, not {self.scheme!r}")
         if self.of is None:
             object.__setattr__(self, "of", self.name)
+
+    @property
+    def by_key(self) -> bool:
+        """Whether each item of a dict is a value of its own. A scheme that is a function takes the dict whole."""
+        return self.scheme is None or isinstance(self.scheme, type)
 
 
 def GradientNorm(optimizer: str | None = None, name: str = GRADIENT_NORM, scheme: Any = None) -> Watch:
@@ -112,14 +117,13 @@ class Monitor:
         suffix: str = "",
         sample_every: int = 1,
     ) -> None:
-        if isinstance(sample_every, bool) or not isinstance(sample_every, int | np.integer) or sample_every < 1:
-            raise UsageError(f"sample_every must be a whole number of steps from 1, not {sample_every!r}")
+        self.sample_every = whole_number("sample_every", sample_every, 1)
         listed = _listed(values)
         self.quantities = [item for item in listed if isinstance(item, Quantity)]
         self.watches = [_as_watch(item) for item in listed if not isinstance(item, Quantity)]
         if prefix in ("valid", "validator", "time"):
             raise UsageError(f"the prefix {prefix!r} belongs to the run's own records: choose another")
-        self.prefix, self.suffix, self.when, self.sample_every = prefix, suffix, when, sample_every
+        self.prefix, self.suffix, self.when = prefix, suffix, when
         names = [item.name for item in self.watches] + [item.name for item in self.quantities]
         for name in names:
             if not name or not isinstance(name, str) or names.count(name) > 1:
@@ -134,10 +138,10 @@ class Monitor:
         """Whether `before_step` runs code that could draw random numbers."""
         self.begin(None)
 
-    def begin(self, default: Any, gather: Gather | None = None) -> None:
-        """Start afresh, as a run does."""
+    def begin(self, default: Any, gather: Gather | None = None, dry_run: bool = False) -> None:
+        """Start afresh, as a run does. A dry run is too short to wait for a sampled step."""
         self.due = Alarm(default if self.when is ... else self.when)
-        self._gather = gather
+        self._gather, self._period = gather, 1 if dry_run else self.sample_every
         self.functions = Functions(self._functions, [each for each in self._functions if isinstance(each, _Norm)])
         self._unseen = {watch.name for watch in self.watches}
         self._offered: list[str] = []
@@ -153,11 +157,11 @@ class Monitor:
             quantity.initialize()
 
     def before_step(self, step: Any) -> None:
-        if step.number % self.sample_every == 0:
+        if step.number % self._period == 0:
             self.functions.before_step(step)
 
     def after_step(self, step: Any) -> None:
-        if step.number % self.sample_every:
+        if step.number % self._period:
             return
         self.functions.after_step(step)
         self._steps += 1
@@ -173,28 +177,33 @@ class Monitor:
             if watch.scheme is not None and isinstance(value, Aggregate):
                 aggregates.append((index, value, count))
             else:
-                self._observe(watch, value, count)
+                self._observe(watch, watch.name, value, count)
         required = [[self._own_share(watch, step) for watch in watches] for watches in self._required]
         if aggregates or required:
             self._queue.put((aggregates, required))
             ready = self._queue.arrived()
             self._receive(min(self._gather(ready)) if self._gather and required else ready)
 
-    def _observe(self, watch: Watch, value: Any, count: Any) -> None:
+    def _observe(self, watch: Watch, name: str, value: Any, count: Any) -> None:
         if value is None:
+            return
+        if type(value) is dict and watch.by_key:
+            for full, part in flattened(name, value).items():
+                self._observe(watch, full, part, count)
             return
         if watch.scheme is not None:
             value = watch.scheme(value)
         elif callable(watch.of) and not isinstance(value, Aggregate):
             value = Last(value)
         # A rank with no samples in this step must still replace its latest value, or the stale one could win.
-        self._window.add(watch.name, value, 1 if type(value) is Last else count, self._steps)
+        self._window.add(name, value, 1 if type(value) is Last else count, self._steps)
 
     def _receive(self, steps: int | None = None) -> None:
         """Take in what needed the host. From an accelerator it comes a few steps late, and in order."""
         for aggregates, required in self._queue.take(steps):
             for index, value, count in aggregates:
-                self._observe(self.watches[index], value.value, count)
+                watch = self.watches[index]
+                self._observe(watch, watch.name, value.value, count)
             for quantity, watches, shares in zip(self.quantities, self._required, required, strict=True):
                 values = [self._whole(watch, *share) for watch, share in zip(watches, shares, strict=True)]
                 values = [value.value if isinstance(value, Aggregate) else value for value in values]
@@ -212,11 +221,7 @@ class Monitor:
         row = self._window.read(gather)
         for quantity in self.quantities:
             if quantity.name in self._fed:
-                result = quantity.result()
-                parts = (
-                    {f"/{key}": part for key, part in result.items()} if isinstance(result, Mapping) else {"": result}
-                )
-                row |= {quantity.name + key: plain(part) for key, part in parts.items()}
+                row |= flattened(quantity.name, plain(quantity.result()))
         return {self._full(name): value for name, value in row.items()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -242,7 +247,7 @@ class Monitor:
         if self.prefix == "train":  # the two might not share a row until the run's very end
             logged = {f"train/{name}" for name in (*step.values, "lr") if name not in norms}
             if taken := logged.intersection(self.names):
-                raise _twice(min(taken))
+                raise written_twice(min(taken))
 
     def _value(self, watch: Watch, step: Any) -> Any:
         """None is no observation, as a gradient's norm is after an fp16 overflow."""
@@ -270,7 +275,7 @@ def check_apart(monitors: Sequence[Monitor]) -> None:
     names = [name for monitor in monitors for name in monitor.names]
     for name in names:
         if names.count(name) > 1 or name in ("step", "epoch"):
-            raise _twice(name)
+            raise written_twice(name)
     quantities = [id(quantity) for monitor in monitors for quantity in monitor.quantities]
     if len(set(quantities)) < len(quantities):
         raise UsageError("a Quantity belongs to one monitor: make one for each")
@@ -294,7 +299,7 @@ def _as_array(value: Any) -> np.ndarray:
     return np.array(value)
 
 
-def _twice(name: str) -> UsageError:
+def written_twice(name: str) -> UsageError:
     return UsageError(f"{name!r} would be written twice: give a monitor another prefix or suffix")
 
 

@@ -41,7 +41,7 @@ class Every(Trigger):
     def __post_init__(self) -> None:
         counts = [count for count in (self.steps, self.epochs) if count is not None]
         whole = all(isinstance(count, Integral) and count >= 1 for count in counts)
-        if not whole or (self.minutes is None and not counts) or (self.minutes is not None and self.minutes <= 0):
+        if not whole or (self.minutes is None and not counts) or (self.minutes is not None and not self.minutes > 0):
             raise UsageError(f"{self} needs whole steps or epochs of at least 1, or minutes above 0")
 
     def fires(self, step: Any, since: float) -> bool:

@@ -110,8 +110,8 @@ class Window:
         results = {name: window._explained(name) for name in window._items}
         row: dict[str, Any] = {}
         for name, result in self._agreed(results, gather if with_then else None).items():
-            _put(row, name, result)
-        return row
+            row |= flattened(name, result)
+        return {name: value for name, value in row.items() if value is not None}
 
     def _over_ranks(self, gather: Gather | None) -> tuple["Window", list[str]]:
         """A window of all ranks' values, and the names that have a `then`."""
@@ -183,12 +183,11 @@ def _is_tally(item: Aggregate) -> bool:
     return type(item) is Mean and type(item.parts[0]) is float and type(item.parts[1]) in NUMBERS
 
 
-def _put(row: dict[str, Any], name: str, result: Any) -> None:
-    if isinstance(result, Mapping):
-        for key, value in result.items():
-            _put(row, f"{name}/{key}", value)
-    elif result is not None:
-        row[name] = result
+def flattened(name: str, value: Any) -> dict[str, Any]:
+    """A dict's items go by `name/key`."""
+    if not isinstance(value, Mapping):
+        return {name: value}
+    return {full: part for key, item in value.items() for full, part in flattened(f"{name}/{key}", item).items()}
 
 
 def plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from treadle.engine.no_trace import undone
 from treadle.engine.options import Options
 from treadle.engine.schedules import Schedule
 from treadle.engine.state import State
-from treadle.errors import Diverged, UsageError
+from treadle.errors import Diverged, UsageError, whole_number
 from treadle.metrics.window import Gather, Window
 from treadle.runs.files import local_path, write_bytes
 
@@ -50,8 +50,7 @@ def find_rate(
         raise UsageError(
             f"the learning rates must rise from a low above 0 to a finite high, not from {low!r} to {high!r}"
         )
-    if type(points) is not int or points < FEWEST_POINTS:
-        raise UsageError(f"points must be a whole number of at least {FEWEST_POINTS}, not {points!r}")
+    points = whole_number("points", points, FEWEST_POINTS)
     options = Options.of(keywords | {"steps": 1, "valid": None, "score": None})  # refuses a misspelt keyword
     if not isinstance(optimizer, Optimizer) or not optimizer.param_groups[0].get("lr"):
         raise UsageError("optimizer must be a torch Optimizer whose first group has a learning rate above 0")
