@@ -27,10 +27,9 @@ def launch(ranks: int, arguments: Sequence[str]) -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from treadle.data.workers import stop_signals
+    from treadle.data.workers import stop_signals, usable_cores
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores // ranks)), **PLATFORM_DEFAULTS.get(sys.platform, {})}
+    defaults = {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)), **PLATFORM_DEFAULTS.get(sys.platform, {})}
     forwarded = stop_signals() + ([signal.SIGQUIT] if hasattr(signal, "SIGQUIT") else [])
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

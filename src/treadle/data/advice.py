@@ -11,6 +11,7 @@ from treadle.data.base import Reading, Source
 from treadle.data.batches import leaves
 from treadle.data.datasets import Indexed
 from treadle.data.streams import Stream
+from treadle.data.workers import usable_cores
 
 
 def remedy(source: Source, reading: Reading) -> str:
@@ -34,8 +35,7 @@ def remedy(source: Source, reading: Reading) -> str:
 
 
 def _more_workers(name: str, now: int) -> str:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    most = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    most = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     if now < most:
         return f"Load it in more processes: set {name} to {min(most, max(4, 2 * now))}."
     return "Every core has a worker, so make the samples cheaper: decode them once, and augment whole batches."

@@ -10,11 +10,11 @@ import torch
 
 from treadle._torch.eager import GRAIN_SIZE
 from treadle.data.base import Reading
-from treadle.data.batches import to_device
+from treadle.data.batches import fields_of, to_device
 from treadle.data.contents import Described, contents, sample_of
 from treadle.data.rng import derive
 from treadle.errors import UsageError
-from treadle.trees import on_tensors, walk
+from treadle.trees import on_tensors
 
 SPLIT_AHEAD, BLOCK_BYTES = 256, 1 << 20
 SCORING_BATCH_SIZE = 256
@@ -51,7 +51,7 @@ def _is_array(value: Any) -> bool:
 def _leaves(data: Any) -> list[Any]:
     if not isinstance(data, tuple | Mapping):
         return [data]
-    return [leaf for field in (data.values() if isinstance(data, Mapping) else data) for leaf in _leaves(field)]
+    return [leaf for field in fields_of(data) for leaf in _leaves(field)]
 
 
 def _rows_in(field: Any) -> int | None:
@@ -104,11 +104,7 @@ class Arrays(Described):
 
     def block(self, reading: Reading, epoch: int, start: int, count: int) -> Any:
         """Those batches end to end."""
-        rows = self.rows(reading, epoch, start, count)
-        return walk(
-            lambda column: _on_one_thread(column, rows) if torch.is_tensor(column) else self._cut(column, rows),
-            self.data,
-        )
+        return self._cut(self.data, self.rows(reading, epoch, start, count), one_thread=True)
 
     def only_numbers(self) -> bool:
         """Whether a batch is no more than rows of memory."""
@@ -157,18 +153,20 @@ class Arrays(Described):
         facts = {"length": self.length, "sample": self.sample(), "contents": contents(self.data, self.hashed)}
         return facts | ({"drop_last": True} if self.drop_last else {})
 
-    def _cut(self, data: Any, rows: torch.Tensor) -> Any:
+    def _cut(self, data: Any, rows: torch.Tensor, one_thread: bool = False) -> Any:
         """Copies of the rows, in the data's own structure."""
         if isinstance(data, torch.Tensor) and data.ndim:
+            if one_thread:
+                return _on_one_thread(data, rows)
             return data.index_select(0, rows if data.is_cpu else to_device(rows, data.device))
         if _is_array(data) and data.dtype.kind in "biufc":
             native = data[rows.numpy()].astype(data.dtype.newbyteorder("="), order="C", subok=False, copy=False)
             return torch.from_numpy(native)
         if isinstance(data, tuple) and data and (len(data) != self.length or is_columns(data[:SAMPLED_ROWS])):
-            fields = [self._cut(field, rows) for field in data]
+            fields = [self._cut(field, rows, one_thread) for field in data]
             return type(data)(*fields) if hasattr(data, "_fields") else tuple(fields)
         if isinstance(data, Mapping) and data:
-            return {name: self._cut(field, rows) for name, field in data.items()}
+            return {name: self._cut(field, rows, one_thread) for name, field in data.items()}
         if (length := _rows_in(data)) == self.length:
             if hasattr(data, "shape") and not _is_array(data):  # a table, or a sparse matrix
                 return getattr(data, "iloc", data)[rows.numpy()]

@@ -138,23 +138,30 @@ def count_samples(batch: Any) -> int | None:
         lengths = lengths or {leaf.shape[0] for leaf in held if isinstance(leaf, kind) and leaf.ndim}
     if not lengths:
         return field_length(batch)
-    if all(map(_is_ragged, _fields(batch))) and field_length(batch) not in (None, *lengths):
+    if all(map(_is_ragged, fields_of(batch))) and field_length(batch) not in (None, *lengths):
         return None  # lists of pictures, whose first axis is the colours, or groups of columns
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def field_length(batch: Any) -> int | None:
     """The length that its lists and arrays share, without looking inside them."""
-    fields = [field for field in _fields(batch) if isinstance(field, SEQUENCES) or _shape(field)]
+    fields = [field for field in fields_of(batch) if isinstance(field, SEQUENCES) or _shape(field)]
     lengths = {len(field) if isinstance(field, SEQUENCES) else _shape(field)[0] for field in fields}
     return lengths.pop() if len(lengths) == 1 else None
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _shape(value: Any) -> tuple[int, ...]:
     return (value.size(0),) if getattr(value, "is_nested", False) else tuple(getattr(value, "shape", ()))
 
 
-def _fields(batch: Any) -> Any:
+def fields_of(batch: Any) -> Any:
     return batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, SEQUENCES) else [batch]
 
 
@@ -273,7 +280,6 @@ def needs_moving(batch: Any, device: torch.device) -> bool:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """A class with a `to` method moves itself, since it may keep some tensors on the CPU. The original stays put."""
-
     if not needs_moving(batch, device):
         return batch
 

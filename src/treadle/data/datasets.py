@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subse
 from treadle._torch.loader import SAMPLER_SETTINGS, end_workers, set_worker_dataset
 from treadle.data.arrays import Arrays, batch_size_of, count_batches, epoch_order
 from treadle.data.base import Reading
-from treadle.data.batches import fingerprint
+from treadle.data.batches import fingerprint, length_of
 from treadle.data.collate import Collate, collate_counted, describe_collate
 from treadle.data.contents import Described, contents
 from treadle.data.epochs import Calls, Epochs, given_before, set_epoch
@@ -116,11 +116,9 @@ class Indexed(Described):
     def count(self, reading: Reading) -> int | None:
         if self.sampler is None:
             return count_batches(len(self.dataset), reading, self._drop_last)
-        try:
-            return len(self.sampler)
-        except (TypeError, NotImplementedError):
-            self.exact = False
-            return None
+        length = length_of(self.sampler)
+        self.exact &= length is not None
+        return length
 
     def read(self, reading: Reading, epoch: int, start: int) -> Iterator[tuple[Any, int | None]]:
         self._sampler_state.begin_epoch(reading, self._fetcher.generators.values())

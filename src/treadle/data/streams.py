@@ -1,7 +1,7 @@
 """Iterables. They resume by their own `state_dict` where that is exact, or else by replaying the epoch."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -12,7 +12,7 @@ from treadle._torch.loader import end_workers, forget_kept_workers, loader_with
 from treadle.data import libraries
 from treadle.data.arrays import batch_size_of, count_batches
 from treadle.data.base import Reading
-from treadle.data.batches import clone_batch, count_samples, fingerprint, leaves, slice_batch
+from treadle.data.batches import clone_batch, count_samples, fields_of, fingerprint, leaves, length_of, slice_batch
 from treadle.data.collate import Collate, Counted, collate_counted, describe_collate
 from treadle.data.contents import Described, contents, sample_of
 from treadle.data.epochs import Epochs, set_epoch
@@ -62,7 +62,7 @@ class Stream(Described):
             )
 
     def count(self, reading: Reading) -> int | None:
-        length = _length(self.batches)
+        length = length_of(self.batches)
         return count_batches(length, reading, self._drop_last) if length and self._of_samples else length
 
     def read(self, reading: Reading, epoch: int, start: int) -> Iterator[tuple[Any, int | None]]:
@@ -96,8 +96,8 @@ class Stream(Described):
         parts = epoch_parts([self.batches, self.collate])
         if reading.training:
             self._epochs.begin(parts, epoch, bool(start), reading.say)
-            for inner in objects_in(self.batches) if parts else ():
-                if isinstance(inner, DataLoader) and inner is not self.batches and epoch_parts(inner.dataset):
+            for inner in self._inner_loaders() if parts else ():
+                if epoch_parts(inner.dataset):
                     forget_kept_workers(inner)  # they would not see set_epoch
         else:  # it may share other parts with the training's data
             own = self.batches if self._loader is None else self._loader.dataset
@@ -143,8 +143,8 @@ class Stream(Described):
         found, loader = count_samples(batch), self._relayed
         if loader is None or not loader.batch_size or isinstance(loader.dataset, IterableDataset):
             return found
-        batches, rows = _length(self.batches), _length(loader.sampler)
-        if not (batches and rows) or batches != _length(loader.batch_sampler):
+        batches, rows = length_of(self.batches), length_of(loader.sampler)
+        if not (batches and rows) or batches != length_of(loader.batch_sampler):
             return found
         asked: int = min(loader.batch_size, rows - index % batches * loader.batch_size)
         sizes = [size for leaf in leaves(batch) for size in getattr(leaf, "shape", ())]
@@ -191,8 +191,7 @@ class Stream(Described):
         if self._of_samples:
             told = "an iterable is read in order"
         elif wanted and wanted not in (found, (found or 0) * reading.ranks):
-            fields = item.values() if isinstance(item, Mapping) else item if isinstance(item, tuple | list) else [item]
-            labelled = any(isinstance(field, int | float) or getattr(field, "shape", None) == () for field in fields)
+            labelled = any(isinstance(f, int | float) or getattr(f, "shape", None) == () for f in fields_of(item))
             if labelled or isinstance(self.batches, IterableDataset):
                 raise UsageError(
                     f"{told}, but the first is no batch of {wanted}. If the items are samples, give collate= or "
@@ -212,7 +211,7 @@ class Stream(Described):
         self._at_epoch_start.end_epoch()
 
     def facts(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"length": _length(self.batches)}
+        facts: dict[str, Any] = {"length": length_of(self.batches)}
         if isinstance(self.batches, list) and self.batches:
             facts["sample"] = sample_of([self.batches[0], self.batches[-1]])
         if self._of_samples:
@@ -255,12 +254,15 @@ class Stream(Described):
     def close(self) -> None:
         end_workers(self._iterator)
         self._stop()
-        for inner in objects_in(self.batches) if self._was_read else ():
-            if isinstance(inner, DataLoader) and inner is not self.batches and not hasattr(inner, "state_dict"):
+        for inner in self._inner_loaders() if self._was_read else ():
+            if not hasattr(inner, "state_dict"):
                 end_workers(forget_kept_workers(inner))  # they ignore the signal by which torch ends them
         self._epochs.close()
         self._at_epoch_start.close()
         super().close()
+
+    def _inner_loaders(self) -> list[DataLoader[Any]]:
+        return [part for part in objects_in(self.batches) if isinstance(part, DataLoader) and part is not self.batches]
 
     def _stop(self) -> None:
         if self._stock or not self._stateful:
@@ -272,10 +274,3 @@ class Stream(Described):
         if self._was_loaded:
             libraries.forget_position(self.batches)
         self._iterator, self._copies, self._was_loaded = None, [], False
-
-
-def _length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError):
-        return None

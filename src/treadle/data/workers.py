@@ -16,6 +16,10 @@ STOP_SIGNALS: tuple[signal.Signals, ...] = tuple(
 HANGUP = getattr(signal, "SIGHUP", None)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def stop_signals() -> list[signal.Signals]:
     """Those to act on: all but SIGHUP under nohup."""
     return [number for number in STOP_SIGNALS if number != HANGUP or signal.getsignal(number) != signal.SIG_IGN]
