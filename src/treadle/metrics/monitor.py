@@ -187,7 +187,7 @@ class Monitor:
     def _observe(self, watch: Watch, name: str, value: Any, count: Any) -> None:
         if value is None:
             return
-        if type(value) is dict and watch.by_key:
+        if isinstance(value, dict) and watch.by_key:
             for full, part in flattened(name, value).items():
                 self._observe(watch, full, part, count)
             return
