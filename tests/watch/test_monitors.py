@@ -390,6 +390,7 @@ def twice(quantity):
         (lambda: [Monitor("w")], "needs 'w'.*'v'"),
         (lambda: [Monitor(Average("own", ["w"]))], "needs 'w'.*'v'"),
         (lambda: [Monitor("v", Every(steps=0))], "at least 1"),
+        (lambda: [Monitor("v", Every(minutes=float("nan")))], "minutes above 0"),
         (lambda: [Monitor("v", On("after_lunch"))], "no event"),
         (lambda: [Monitor(Watch("ragged", lambda step: torch.zeros(step.number), Stack))], "shapes"),
     ],

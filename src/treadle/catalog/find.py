@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from treadle.errors import UsageError
+from treadle.runs.run import RECORD
 
 
 def find_runs(folder: Path) -> list[Path]:
@@ -25,4 +26,4 @@ def _walk(top: str) -> Iterator[str]:
 
 
 def _is_run(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, "run.json"))
+    return os.path.isfile(os.path.join(folder, RECORD))

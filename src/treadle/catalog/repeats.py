@@ -2,9 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from treadle.nested import flattened
 
 LIMITS = ("epochs", "steps")
 SPELLINGS = {
@@ -35,7 +37,7 @@ PLACE_TO_WRITE = re.compile("dir|folder|^(log|out|save)", re.IGNORECASE)
 def repeats(config: Mapping[str, Any], keywords: Mapping[str, Any], folder: Path | None) -> dict[str, str]:
     """The keyword that each such value repeats, by the value's dotted name."""
     found = {}
-    for name, value in _leaves(config):
+    for name, value in flattened(config).items():
         last = name.rpartition(".")[2]
         for keyword, given in keywords.items():
             is_named = last == keyword if keyword in SAME_NAME else _spells(last, keyword)
@@ -46,11 +48,6 @@ def repeats(config: Mapping[str, Any], keywords: Mapping[str, Any], folder: Path
         if folder and value and isinstance(value, str) and _names_folder(name, value, folder):
             found[name] = "run"
     return found
-
-
-def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
 def _spells(name: str, keyword: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from treadle.errors import UsageError
+from treadle.nested import flattened
 from treadle.recipes.settings import Option, checked, describe, options, plain, suggest
 from treadle.recipes.training import Training
 
@@ -97,10 +98,6 @@ def _word(value: Any) -> str:
     return str(value) if isinstance(value, str | Path) else json.dumps(value)
 
 
-def as_flags(values: Mapping[str, Any], prefix: str = "--") -> list[str]:
+def as_flags(values: Mapping[str, Any]) -> list[str]:
     """Flags that `read_flags` turns back into these plain values."""
-    flags = []
-    for name, value in values.items():
-        flag = prefix + name.replace("_", "-")
-        flags += as_flags(value, f"{flag}.") if isinstance(value, Mapping) else [f"{flag}={_word(value)}"]
-    return flags
+    return [f"--{name.replace('_', '-')}={_word(value)}" for name, value in flattened(values).items()]

@@ -14,7 +14,8 @@ from treadle.metrics.functions import Functions
 from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.triggers import Alarm
 from treadle.metrics.values import join_values
-from treadle.metrics.window import Gather, Window, flattened, plain
+from treadle.metrics.window import Gather, Window, plain
+from treadle.nested import flattened
 from treadle.trees import gathered, on_tensors
 
 GRADIENT_NORM = "gradient_norm"
@@ -188,7 +189,7 @@ class Monitor:
         if value is None:
             return
         if isinstance(value, dict) and watch.by_key:
-            for full, part in flattened(name, value).items():
+            for full, part in flattened({name: value}, "/").items():
                 self._observe(watch, full, part, count)
             return
         if watch.scheme is not None:
@@ -219,9 +220,7 @@ class Monitor:
             raise _missing(min(self._unseen), self._offered)
         self._receive()
         row = self._window.read(gather)
-        for quantity in self.quantities:
-            if quantity.name in self._fed:
-                row |= flattened(quantity.name, plain(quantity.result()))
+        row |= flattened({each.name: plain(each.result()) for each in self.quantities if each.name in self._fed}, "/")
         return {self._full(name): value for name, value in row.items()}
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from treadle.metrics.aggregates import Aggregate, Mean, Then, join
 from treadle.metrics.collect import Collect
 from treadle.metrics.host_queue import HostQueue
 from treadle.metrics.values import as_aggregate
+from treadle.nested import flattened
 from treadle.trees import on_tensors
 
 Gather = Callable[[Any], list[Any]]
@@ -108,9 +109,7 @@ class Window:
         """The aggregates, as numbers and lists. With `gather`, over all ranks."""
         window, with_then = self._over_ranks(gather)
         results = {name: window._explained(name) for name in window._items}
-        row: dict[str, Any] = {}
-        for name, result in self._agreed(results, gather if with_then else None).items():
-            row |= flattened(name, result)
+        row = flattened(self._agreed(results, gather if with_then else None), "/")
         return {name: value for name, value in row.items() if value is not None}
 
     def _over_ranks(self, gather: Gather | None) -> tuple["Window", list[str]]:
@@ -181,13 +180,6 @@ def _is_one_number(part: Any) -> bool:
 
 def _is_tally(item: Aggregate) -> bool:
     return type(item) is Mean and type(item.parts[0]) is float and type(item.parts[1]) in NUMBERS
-
-
-def flattened(name: str, value: Any) -> dict[str, Any]:
-    """A dict's items go by `name/key`."""
-    if not isinstance(value, Mapping):
-        return {name: value}
-    return {full: part for key, item in value.items() for full, part in flattened(f"{name}/{key}", item).items()}
 
 
 def plain(value: Any) -> Any:

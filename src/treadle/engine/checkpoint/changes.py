@@ -17,6 +17,7 @@ from treadle.engine.checkpoint import code
 from treadle.engine.checkpoint.text import concealed, revealed
 from treadle.engine.state import State
 from treadle.errors import Changed, UsageError
+from treadle.nested import flattened
 from treadle.runs.plain import MAX_DEPTH, NAMESPACES
 from treadle.runs.redaction import masked
 
@@ -65,11 +66,8 @@ def _resolved(config: Any) -> Any:
     return plain
 
 
-def flat(values: Mapping[str, Any], prefix: str = "") -> Identity:
-    found: Identity = {}
-    for key, value in as_json(values).items():
-        found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return {key: value for key, value in found.items() if value is not None}
+def flat(values: Mapping[str, Any]) -> Identity:
+    return {key: value for key, value in flattened(as_json(values)).items() if value is not None}
 
 
 def of_state(state: State, optimizer_settings: Mapping[str, list[dict[str, Any]]]) -> Identity:
