@@ -6,6 +6,8 @@ from typing import Any
 
 from treadle.errors import UsageError
 
+MAX_CLASSES = 1_000_000
+
 
 class Bounded:
     """Each method refuses the first of the named settings that is set and out of range. NaN is in no range."""

@@ -19,10 +19,7 @@ FINALISTS, MAX_FINALISTS, DRY_STEPS = 8, 64, 3
 LEAST_STEPS = 50
 """After fewer, BatchNorm's running statistics still hold their first values, and a score is noise."""
 FOLDER, RESULTS = "finals", "finalists.json"
-PASSED_ON = (
-    *("batch_size", "accumulate", "micro_batch_size", "drop_last", "clip", "average"),
-    *("channels_last", "plain", "deterministic"),
-)
+PASSED_ON = ("batch_size", "accumulate", "micro_batch_size", "drop_last", "clip", "average", "deterministic")
 Network = TypeVar("Network")
 Scores = dict[str, float]
 
@@ -160,7 +157,7 @@ class Trainings(Generic[Network]):
         assert search.run.path, "a command's run always has a folder"
         seed = treadle.derive(settings.seed, "finals", steps)
         trainee = self.build(finalist.network, seed)
-        where: dict[str, Any] = {"device": search.device, "precision": search.precision}
+        scoring = settings.scoring_keywords(search)
         with treadle.Loop(
             self.train,
             state={"model": trainee.model, "optimizer": trainee.optimizer},
@@ -174,12 +171,11 @@ class Trainings(Generic[Network]):
             keep=1,
             compile=False,  # each network would be compiled anew
             quiet=True,
-            **where | {name: getattr(settings, name) for name in PASSED_ON},
+            **scoring | {name: getattr(settings, name) for name in PASSED_ON},
         ) as loop:
             for step in loop:
                 trainee.update(step)
-        where |= settings.scoring_keywords() | {"batch_size": settings.batch_size}
-        return treadle.evaluate(trainee.model, trainee.score, self.valid, **where)
+        return treadle.evaluate(trainee.model, trainee.score, self.valid, batch_size=settings.batch_size, **scoring)
 
 
 def _publish(run: "treadle.Run", outputs: Path, ranked: list[Finalist[Any]]) -> None:

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -54,6 +54,10 @@ class Images:
         """The first training images of an order that is alike in every run. Folders come sorted by class."""
         rows = torch.from_numpy(_fixed_order(len(self.train[1]))[:count])
         return self.train[0][rows], self.train[1][rows]
+
+    def limited(self, count: int | None) -> Self:
+        """With at most so many training images, the same ones in every run."""
+        return replace(self, train=self.shuffled(count)) if count else self
 
     def __str__(self) -> str:
         return _summary([len(labels) for _, labels in (self.train, self.valid, self.test)], self.shape, self.classes)

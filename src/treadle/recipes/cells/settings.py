@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from treadle import UsageError, vision
-from treadle.recipes.bounds import Bounded
+from treadle.recipes.bounds import MAX_CLASSES, Bounded
 from treadle.recipes.cells.genotype import MAX_NODES
 from treadle.recipes.finals import Finals
 from treadle.recipes.training import Training
 
-MAX_SIDE, MAX_CLASSES = 4096, 1_000_000
+MAX_SIDE = 4096
 
 
 @dataclass(kw_only=True)

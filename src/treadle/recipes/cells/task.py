@@ -1,7 +1,7 @@
 """The images of a search or a retraining: how they are prepared, and how a network's answers are scored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 import torch.nn.functional as F
@@ -31,9 +31,7 @@ class Task(Generic[Settings]):
             raise treadle.UsageError(
                 f"The images' shorter side is {side}, so --crop must be below {side} and --cutout below {2 * side}."
             )
-        if settings.train_size:
-            images = replace(images, train=images.shuffled(settings.train_size))
-        return cls(settings, images)
+        return cls(settings, images.limited(settings.train_size))
 
     def keywords(self, recipe: str) -> dict[str, Any]:
         """The keywords for `Loop`. The run's config also gets what its network needs to be used without the data."""

@@ -10,7 +10,7 @@ import torch
 import treadle
 from treadle.recipes.finals import Finalist, Trainee, Trainings, first_distinct
 from treadle.recipes.widths.descent import score, summed_loss, weight_optimizer
-from treadle.recipes.widths.distributions import Distribution
+from treadle.recipes.widths.distributions import Distribution, drawing_from
 from treadle.recipes.widths.settings import Search
 from treadle.recipes.widths.space import STAGES, Space, Widths, text
 from treadle.recipes.widths.task import Task
@@ -26,8 +26,7 @@ def offers(distribution: Distribution, space: Space, budget: int, seed: int) -> 
     yield "mode", space.fit(mode, macs) if budget else mode
     yield "uniform", space.fit(space.full, macs)
     for n in count(1):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(treadle.derive(seed, "finalists", n))
+        with drawing_from(treadle.derive(seed, "finalists", n)):
             sampled = space.check(tuple(distribution.sample()[0]))
         yield f"by stage {n}", space.fit(_by_stage(space.full, treadle.derive(seed, "stages", n)), macs)
         yield f"sampled {n}", space.fit(sampled, macs)

@@ -1,6 +1,7 @@
 """Distributions over paths, and estimates of the gradient of a path's expected loss."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any, Self
 
@@ -135,6 +136,14 @@ def named(kind: str, space: Space, ratios: Sequence[float]) -> Distribution:
     if kind.endswith("binomial"):
         return Binomial(space, by_stage=kind == "block-binomial")
     return (Categorical if kind == "categorical" else Multinomial)(space, ratios)
+
+
+@contextmanager
+def drawing_from(seed: int) -> Iterator[None]:
+    """For samples beside the search's own, whose number must not change it."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def draw(distribution: Distribution, samples: int, estimator: str) -> Draws:

@@ -34,10 +34,10 @@ class TrainingPages:
     ) -> None:
         """Count the step's forward passes. An epoch's end reports them, and starts again."""
         passes = self._loop.state["passes"]
+        batches = len(step.batch) if isinstance(step.batch, treadle.Batches) else 1
         for path in paths.values():
             for each in self._space.convolutions(path):
                 counts = passes.setdefault(each.name, {})
-                batches = len(step.batch) if isinstance(step.batch, treadle.Batches) else 1
                 counts[each.outputs] = counts.get(each.outputs, 0) + batches
         if step.epoch == 1 or step.epoch % self._every == 0:
             self._batches.append(({"step": step.number, "rate": rate, "seconds": seconds}, values))

@@ -169,8 +169,7 @@ class Searcher:
 
     def candidates(self, epoch: int) -> list[Widths]:
         """The paths of an epoch's jobs: the mode, then sampled ones."""
-        with torch.random.fork_rng(devices=[]):  # so that the number of jobs does not change the search
-            torch.default_generator.manual_seed(treadle.derive(self.settings.seed, "jobs", epoch))
+        with distributions.drawing_from(treadle.derive(self.settings.seed, "jobs", epoch)):
             drawn = [
                 self.distribution.sample()[0] if n else self.distribution.mode() for n in range(self.settings.jobs)
             ]
@@ -220,7 +219,7 @@ def search(settings: Search, hooks: Sequence[Any] = (), distribution: Distributi
                 "The budget is below the narrowest of --ratios, and a supernet trains no narrower paths than that."
             )
         if source:
-            loop.say(f"Pre-trained weights from {settings.init}: {training.accuracies(loop, task, source)}")
+            training.announce_pretrained(loop, task, source)
         elif state["uniform"] is None and settings.shared_epochs != 0:
             searcher.train_shared(loop)
         with closing(searcher.scorer(loop)) as scorer:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from treadle import UsageError
-from treadle.recipes.bounds import Bounded
+from treadle.recipes.bounds import MAX_CLASSES, Bounded
 from treadle.recipes.finals import Finals
 from treadle.recipes.training import Training
 from treadle.vision import NAMES
 
-MAX_BLOCKS, MAX_RATIOS, MAX_SAMPLES, MAX_JOBS, MAX_CLASSES = 18, 16, 1000, 99, 1_000_000
+MAX_BLOCKS, MAX_RATIOS, MAX_SAMPLES, MAX_JOBS = 18, 16, 1000, 99
 _PAPER = {
     "data": "cifar10",
     "valid_size": 10_000,

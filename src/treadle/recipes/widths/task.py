@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +33,7 @@ class Task:
         calibration = images.shuffled(settings.calibration)[0][: settings.train_size]
         count = math.ceil(len(calibration) / SCORING_BATCH)
         self.calibration = list(calibration[: len(calibration) // count * count].chunk(count))
-        if settings.train_size:
-            images = replace(images, train=images.shuffled(settings.train_size))
+        images = images.limited(settings.train_size)
         self.settings, self.images = settings, images
         self.space = Space(images.shape, len(images.classes), settings.blocks)
         self.uniform = {f"{ratio:g}": self.space.uniform(ratio) for ratio in settings.ratios}

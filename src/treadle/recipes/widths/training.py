@@ -73,7 +73,7 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
     with loop:
         pages = TrainingPages(loop, task.space, trainer.paths, settings.page_every)
         if source:
-            loop.say(f"Pre-trained weights from {settings.init}: {accuracies(loop, task, source)}")
+            announce_pretrained(loop, task, source)
         for step in loop:
             began = time.perf_counter()
             paths.update(trainer.paths_at(step.epoch, step.number))
@@ -91,13 +91,14 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
     return loop.run
 
 
-def accuracies(loop: "treadle.Loop", task: Task, network: Slimmable) -> str:
-    """In words, on the held-out images: of the network's listed paths, or of a supernet's uniform ones."""
+def announce_pretrained(loop: "treadle.Loop", task: Task, network: Slimmable) -> None:
+    """Say the held-out accuracy of the network's listed paths, or of a supernet's uniform ones."""
     names = {path: name for name, path in task.uniform.items()}
     paths = {names.get(path, text(path)): path for path in network.listed} or task.uniform
-    where: dict[str, Any] = task.scoring | {"device": loop.device, "precision": loop.precision}
-    values = treadle.evaluate(network, partial(score, paths=paths), task.images.valid, **where)
-    return "; ".join(f"{values[f'accuracy/{name}']:.1%} at {name}" for name in paths)
+    scoring = task.scoring | task.settings.scoring_keywords(loop)
+    values = treadle.evaluate(network, partial(score, paths=paths), task.images.valid, **scoring)
+    accuracies = "; ".join(f"{values[f'accuracy/{name}']:.1%} at {name}" for name in paths)
+    loop.say(f"Pre-trained weights from {task.settings.init}: {accuracies}")
 
 
 def scoring(run: "treadle.Run", data: str | None = None) -> dict[str, Any]:
