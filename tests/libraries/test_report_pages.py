@@ -259,6 +259,7 @@ def test_a_width_search_opens_with_the_found_widths_and_their_cost(visit, width_
     for text in found["search/found"], f"{found['search/found_macs']:,.0f}":
         box = row.get_by_role("cell", name=re.compile(f"^{text.replace(',', ', ?')}$")).bounding_box()
         assert box["x"] + box["width"] <= width and box["y"] + box["height"] < 450
+    assert not re.search(r"\d{6}", card(page, "Settings").inner_text())
 
 
 @pytest.mark.parametrize("width", [1300, 390])

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 TRIGGERS = ("log", "validate", "save")
+CHECKSUMS = ("shrink.original", "pixel_sums")
+"""What recipes put in their config so that a change of model or images is noticed."""
 _NAME = r"(?:[\w<>]+\.)*(\w+|<lambda>)"
 REPRS = {
     r" at 0x\w+>": ">",
@@ -20,6 +22,8 @@ def in_words(name: str, value: Any) -> str:
     """Empty for what is stored only so that a change is noticed."""
     if value is None or any(part.startswith("_") for part in name.split(".")[1:]):
         return ""
+    if name in CHECKSUMS:
+        return "a checksum"
     if isinstance(value, list):
         words = [in_words(name, each) or "None" for each in value]
         return ", ".join(

@@ -1,5 +1,5 @@
 const MOST_LABELS = 200;
-const ROW = 22; // pixels
+const [ROW, ROOMY_ROW] = [22, 32]; // pixels
 
 class Heatmap extends Plot {
   cursor = null; // the row and column that are being read
@@ -14,7 +14,8 @@ class Heatmap extends Plot {
     const column = this.cells ? longest(this.cells.flat()) + 4 : 16;
     // It grows until every label has room, and scrolls sideways on a narrow screen.
     element.style.minWidth = `${left + column * this.columnTicks.tickvals.length + (this.cells ? 40 : 110)}px`;
-    element.style.height = `${Math.max(120, ROW * this.rowTicks.tickvals.length) + below + 50}px`;
+    const row = rows.length > 12 ? ROW : ROOMY_ROW;
+    element.style.height = `${Math.max(120, row * this.rowTicks.tickvals.length) + below + 50}px`;
     this.labelWidth = below;
     this.room = () => (element.clientWidth - left - 110) / this.columnTicks.tickvals.length;
   }
