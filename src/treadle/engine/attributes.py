@@ -145,11 +145,13 @@ def _flaw(value: Any) -> Flaw | None:
     return None
 
 
-@lru_cache(256)
-def _is_container(kind: type) -> bool:
+def _may_hold_others(kind: type) -> bool:
     if is_dataclass(kind):
         return not (issubclass(kind, Mapping) or is_library(kind.__module__)) and _is_found(kind)
     return kind in CONTAINERS or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+
+
+_is_container: Callable[[type], bool] = lru_cache(256)(_may_hold_others)
 
 
 def _is_found(kind: type) -> bool:

@@ -161,10 +161,10 @@ class Training(Bounded):
         """The run whose state this call takes up, if any: its own, or the one that it forks."""
         return continued_run(vars(self))
 
-    def scoring_keywords(self, loop: "treadle.Loop | None" = None) -> dict[str, Any]:
+    def scoring_keywords(self, loop: "treadle.Loop | None" = None, **others: Any) -> dict[str, Any]:
         """Those that `evaluate`, `predict` and `follow` take over from training, and from its loop if that is open."""
         chosen = {"device": loop.device, "precision": loop.precision} if loop else {}
-        return {"channels_last": self.channels_last, "plain": self.plain, **chosen}
+        return {"channels_last": self.channels_last, "plain": self.plain, **chosen, **others}
 
     def steps_per_epoch(self, samples: int) -> int:
         batches = samples // self.batch_size if self.drop_last else math.ceil(samples / self.batch_size)

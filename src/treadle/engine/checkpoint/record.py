@@ -194,7 +194,7 @@ class Record:
         excused = {key for key in changes.keys() - allowed.keys() if key.startswith(PROGRAM) and changes[key] in pairs}
         program, running = self._program, self._running & changes.keys()
         if running:
-            excused |= self._context.ranks.on_rank0(lambda: program and set(filter(program.may_drift, running)))
+            excused |= self._context.ranks.on_rank0(lambda: {k for k in running if program and program.may_drift(k)})
         if "init" in changes and self._of_program.get(INIT, "") == self._earlier.get(INIT):  # it has only moved
             excused.add("init")
         for name, keyword in self._repeats.items():

@@ -70,7 +70,7 @@ def train(settings: Retraining) -> "treadle.Run":
         for step in loop:
             trainer.advance(step)
         if "test/accuracy" not in loop.run.metrics:
-            scoring = settings.scoring_keywords(loop) | {"batch_size": settings.batch_size}
+            scoring = settings.scoring_keywords(loop, batch_size=settings.batch_size)
             test = treadle.evaluate(trainer.model, task.score, task.images.test, **scoring)
             loop.record({f"test/{name}": value for name, value in test.items()} | {"parameters": counts[0]})
     return loop.run

@@ -62,7 +62,7 @@ def train(settings: Classify) -> "treadle.Run":
             step.log(step.update(optimizer, current))
         if "test/accuracy" not in loop.run.metrics:
             x, labels = images.test if settings.hold_out_test else images.valid
-            scoring = settings.scoring_keywords() | {"device": loop.device, "precision": loop.precision}
+            scoring = settings.scoring_keywords(loop)
             conclude(loop, logits_of(model, x, images.shape, **scoring), labels, x.__getitem__, len(images.test[1]) > 0)
     return loop.run
 

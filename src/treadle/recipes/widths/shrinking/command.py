@@ -61,7 +61,7 @@ def train(settings: Shrink) -> "treadle.Run":
     )
     with tuned as (small, loop):
         if "test/accuracy" not in loop.run.metrics:
-            scoring = settings.scoring_keywords(loop) | {"batch_size": batch_size_for(shape)}
+            scoring = settings.scoring_keywords(loop, batch_size=batch_size_for(shape))
             _conclude(loop, images, partial(treadle.predict, small, logits, **scoring))
     return loop.run
 
