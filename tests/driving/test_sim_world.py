@@ -69,7 +69,7 @@ def test_the_road_that_is_drawn_holds_highway_envs_lanes():
 
 def test_looks_change_the_image_and_never_the_mask():
     junction, views = Junction(), []
-    assert sorted(junction.looks("seen") + junction.looks("unseen")) == sorted(LOOKS)
+    assert sorted(junction.looks("seen") + junction.looks("unseen") + junction.looks("final")) == sorted(LOOKS)
     for look in LOOKS:
         junction.reset(route(density="dense", look=look))
         views.append(junction.view())

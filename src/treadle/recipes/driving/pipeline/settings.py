@@ -56,7 +56,7 @@ class Pipeline(Small):
     routes: int = 60
     """Held-out routes for each look and density: a third each go left, right and straight."""
     looks: list[Looks] = field(default_factory=lambda: ["seen", "unseen"])
-    """Where to score: in the looks that are recorded, in those that never are, or both."""
+    """Where to score. Seen looks are recorded, and the others never. Tune on unseen, and keep final for the end."""
     densities: list[Density] = field(default_factory=lambda: list(DENSITIES))
     """In how much traffic to score."""
     model: Any = no_flag("baseline")

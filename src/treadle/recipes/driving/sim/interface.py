@@ -67,7 +67,7 @@ class State:
 
 class Simulator(Protocol):
     def looks(self, group: Looks) -> list[str]:
-        """The names of the weathers that are recorded for training, or of those that never are."""
+        """The names of the weathers in a group. Only those that are "seen" are recorded for training."""
 
     def reset(self, route: Route) -> State:
         """Stand at the route's start."""

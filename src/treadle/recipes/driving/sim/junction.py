@@ -25,7 +25,7 @@ _FOOTPRINT = (
 
 class Junction:
     def looks(self, group: Looks) -> list[str]:
-        return [name for name, look in LOOKS.items() if look.seen == (group == "seen")]
+        return [name for name, look in LOOKS.items() if look.group == group]
 
     def reset(self, route: Route) -> State:
         random = np.random.default_rng(route.seed)

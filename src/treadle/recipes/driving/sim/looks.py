@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.recipes.driving.sim.settings import Looks
+
 Colour = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class Look:
-    seen: bool
+    group: Looks
     sky: Colour
     haze: Colour
     ground: Colour
@@ -27,9 +29,9 @@ class Look:
 
 
 LOOKS = {
-    "noon": Look(True, (95, 150, 230), (200, 220, 240), (80, 135, 65), (95, 95, 100), (175, 170, 160)),
+    "noon": Look("seen", (95, 150, 230), (200, 220, 240), (80, 135, 65), (95, 95, 100), (175, 170, 160)),
     "rain": Look(
-        True,
+        "seen",
         (110, 115, 125),
         (150, 155, 160),
         (60, 100, 60),
@@ -39,16 +41,16 @@ LOOKS = {
         raindrops=70,
     ),
     "sunset": Look(
-        True, (105, 95, 160), (245, 175, 120), (110, 120, 60), (100, 95, 95), (180, 165, 150), light=(1.0, 0.8, 0.65)
+        "seen", (105, 95, 160), (245, 175, 120), (110, 120, 60), (100, 95, 95), (180, 165, 150), light=(1.0, 0.8, 0.65)
     ),
     "desert": Look(
-        True, (130, 180, 235), (235, 225, 200), (205, 175, 120), (125, 120, 112), (190, 185, 180), line=(240, 210, 90)
+        "seen", (130, 180, 235), (235, 225, 200), (205, 175, 120), (125, 120, 112), (190, 185, 180), line=(240, 210, 90)
     ),
     "snow": Look(
-        False, (190, 198, 210), (220, 224, 230), (232, 236, 242), (110, 112, 120), (190, 194, 200), visibility=70
+        "unseen", (190, 198, 210), (220, 224, 230), (232, 236, 242), (110, 112, 120), (190, 194, 200), visibility=70
     ),
     "wet dusk": Look(
-        False,
+        "unseen",
         (55, 55, 95),
         (135, 105, 110),
         (105, 85, 55),
@@ -57,5 +59,20 @@ LOOKS = {
         light=(0.7, 0.65, 0.75),
         visibility=110,
         raindrops=40,
+    ),
+    # No setting may be chosen by its score in these two.
+    "frost": Look(
+        "final", (200, 212, 205), (212, 222, 216), (206, 222, 214), (124, 130, 128), (182, 188, 180), visibility=60
+    ),
+    "storm": Look(
+        "final",
+        (40, 62, 66),
+        (84, 108, 104),
+        (70, 92, 50),
+        (72, 80, 84),
+        (140, 148, 138),
+        light=(0.62, 0.72, 0.7),
+        visibility=100,
+        raindrops=60,
     ),
 }

@@ -8,7 +8,7 @@ from treadle import UsageError
 from treadle.recipes.bounds import Bounded
 
 Density = Literal["empty", "regular", "dense"]
-Looks = Literal["seen", "unseen"]
+Looks = Literal["seen", "unseen", "final"]
 DENSITIES: tuple[Density, ...] = ("empty", "regular", "dense")
 
 
@@ -42,7 +42,7 @@ class Drive(Bounded):
     routes: int = 60
     """Routes for each look and density: a third each go left, right and straight."""
     looks: list[Looks] = field(default_factory=lambda: ["seen", "unseen"])
-    """The looks that `collect` records, those that it never does, or both."""
+    """Seen looks are recorded by `collect`, and the others never. Tune on unseen, and keep final for the end."""
     densities: list[Density] = field(default_factory=lambda: list(DENSITIES))
     """How much traffic."""
     seed: int = 0
