@@ -94,7 +94,7 @@ def test_killed_stopped_and_moved_it_ends_the_same(whole, monkeypatch, capsys):
 
         monkeypatch.setattr(module, name, interrupted)
 
-    interrupt_once(stages.training, "jittered", 3)
+    interrupt_once(stages.training, "losses", 7)
     interrupt_once(stages, "attempts", 2)
     assert main(["resume", "first"]) == 130
     assert treadle.open("first").status == "stopped" and 0 < treadle.open("first/stages/mimic").step < 6
@@ -122,6 +122,20 @@ def test_a_finished_run_does_nothing_again_and_refuses_changes(whole, monkeypatc
         assert cause in message and "allow" not in message
     assert "stages/mimic" in refusal(capsys, f"driving drive {whole}")
     assert scores(whole) == before and treadle.open(whole).status == "finished"
+
+
+def test_a_run_that_was_stored_before_the_defaults_left_the_paper_keeps_its_method(monkeypatch):
+    later = ("lapses", "random_looks", "random_speeds", "traffic", "every", "rows", "map_weight", "withhold")
+    saved = Pipeline.saved
+    flags = ALL.replace("straight mimic untaught baseline", "baseline").replace("--episodes 2", "--episodes 1").split()
+    with monkeypatch.context() as patch:
+        patch.setattr(Pipeline, "saved", lambda self: {k: v for k, v in saved(self).items() if k not in later})
+        patch.setattr(stages.collecting, "collect", lambda *arguments: Path("absent").read_text())
+        assert main([*flags, "--run", "run"]) != 0
+    assert main(["resume", "run"]) == 0
+    recorded = json.loads(Path("run/data/metadata.json").read_text())["treadle"]
+    assert (recorded["every"], recorded["lapses"], recorded["random_looks"], recorded["random_speeds"]) == (1, 0, 0, 0)
+    assert treadle.open("run/stages/baseline").notes["settings"]["rows"] == 88
 
 
 def test_own_episodes_are_not_collected_again_and_a_student_drives_with_its_last_weights(whole, monkeypatch):

@@ -100,6 +100,40 @@ def test_disturbed_pedals_are_recorded_and_never_the_targets():
     assert min(pushes) < -0.2 and max(pushes) > 0.2
 
 
+def test_lapses_disturb_the_car_and_never_the_targets_and_each_frame_has_its_own_look():
+    flags = "--episodes 1 --noise 0 --lapses 1 --random-looks 1 --every 5 --traffic dense --sides false --out data"
+    assert main(["driving", "collect", *flags.split()]) == 0
+    episode = Path("data/episode_00000")
+    frames = measurements(episode)
+    assert [frame["gameTimestamp"] for frame in frames] == list(range(0, 500 * len(frames), 500))
+    assert json.loads((episode / "metadata.json").read_text())["density"] == "dense"
+    for frame in frames:
+        stops = [frame[f"stop_{name}"] for name in ("traffic_lights", "vehicle", "pedestrian")]
+        wanted = pedals(frame["playerMeasurements"]["forwardSpeed"], frame["directions"], stops)
+        assert (frame["throttle"], frame["brake"]) == wanted
+    assert any(frame["brake"] > 0 and frame["throttle_noise"] > 0 for frame in frames)
+    skies = set()
+    for number in range(len(frames)):
+        image, mask = (
+            np.array(Image.open(episode / f"Central{name}_{number:05d}.png")) for name in ("RGB", "SemanticSeg")
+        )
+        skies.add(tuple(np.median(image[mask[..., 0] == 0], 0)))
+    assert len(skies) == len(frames) > 3
+
+
+def test_random_speeds_change_the_stored_speed_and_pedals_and_nothing_else(collected):
+    assert main([*COLLECT, *["--episodes", "1", "--random-speeds", "0.5", "--sides", "false", "--out", "data"]]) == 0
+    ours, plain = (measurements(folder / "episode_00000") for folder in (Path("data"), collected))
+    changed = []
+    for frame, true in zip(ours, plain, strict=True):
+        speed = frame["playerMeasurements"]["forwardSpeed"]
+        stops = [true[f"stop_{name}"] for name in ("traffic_lights", "vehicle", "pedestrian")]
+        assert (frame["throttle"], frame["brake"]) == pedals(speed, true["directions"], stops)
+        assert (frame["steer"], frame["throttle_noise"]) == (true["steer"], true["throttle_noise"])
+        changed.append(speed != true["playerMeasurements"]["forwardSpeed"])
+    assert np.mean(changed) == pytest.approx(0.5, abs=0.15)
+
+
 def test_a_collection_that_knew_no_pedal_noise_is_continued(collected):
     shutil.copytree(collected, "old")
     Path("old/metadata.json").write_text(json.dumps({"treadle": {"noise": 0.5, "seed": 0, "sides": True}}))
@@ -124,6 +158,8 @@ def test_an_interrupted_collection_ends_as_the_same_files(collected):
 def test_other_settings_and_other_folders_are_refused(collected, capsys):
     assert main([*COLLECT, "--out", str(collected), "--seed", "1"]) == 2
     assert "--seed 0, not 1" in capsys.readouterr().err
+    assert main([*COLLECT, "--out", str(collected), "--random-looks", "0.5"]) == 2
+    assert "--random-looks 0.0, not 0.5" in capsys.readouterr().err
     Path("notes.txt").write_text("mine")
     assert main([*COLLECT, "--out", "."]) == 2
     assert "did not write" in capsys.readouterr().err
@@ -183,6 +219,8 @@ def test_an_oracle_run_has_the_experts_pedals(collected):
     [
         ("collect --episodes 0", "--episodes must be"),
         ("collect --noise nan", "--noise must be"),
+        ("collect --every 0", "--every must be"),
+        ("collect --lapses 2", "--lapses must be"),
         ("collect --seed -1", "--seed must be"),
         ("drive expert --routes 10", "multiple of 3"),
         ("drive expert --densities busy", "empty or regular or dense"),

@@ -1,6 +1,7 @@
 """train, embed, validate and the policy, as people call them."""
 
 import csv
+import dataclasses
 import json
 from pathlib import Path
 
@@ -84,6 +85,33 @@ def test_a_mimic_learns_the_embeddings_that_embed_made(town, teacher, capsys, mo
     scored = json.loads(Path("run/validation/valid/step-000000080.json").read_text())["metrics"]
     assert scored == pytest.approx({name: run.metrics[f"valid/{name}"] for name in scored}, rel=1e-4, abs=1e-6)
     assert Path("run/validation/valid/predictions.csv").read_text() == Path("run/outputs/predictions.csv").read_text()
+
+
+def test_the_map_loss_is_the_distance_to_the_teachers_first_channels(town, teacher, capsys):
+    flags = f"--data {town} --model mimic --teacher {teacher} --map-weight 2 --steps 2"
+    train(f"{flags} --run run")
+    run = treadle.open("run")
+    keywords = training.scoring(run)
+    samples, mimic = keywords["data"].samples, run.load(keywords["model"]).eval()
+    rows, squeeze = np.arange(len(samples)), teaching.Teacher(teacher)
+    batch, masks = keywords["data"].take(rows), training.Frames(samples, squeeze.settings).take(rows)["picture"]
+    own = torch.nn.Sequential(*list(mimic.perception)[:8])(batch["picture"].permute(0, 3, 1, 2) / 255)
+    one_hot = torch.nn.functional.one_hot(masks.long(), 6).permute(0, 3, 1, 2).float()
+    target = torch.nn.Sequential(*list(squeeze.model.perception)[:8])(one_hot)
+    expected = (own - target)[:, :6].square().mean().item()
+    assert run.metrics["valid/map_mse"] == pytest.approx(expected, rel=1e-4)
+    settings = dataclasses.replace(training.settings_of(run), embedding_weights=[0, 0, 0], mimic_weight=0.5)
+    assert training.losses(mimic(batch), batch, settings)["mimic"].item() == pytest.approx(expected, rel=1e-4)
+    assert "--map-weight 0" in refusal(capsys, f"driving train {TINY} {flags} --rows 60 --run other")
+
+
+def test_only_training_withholds_intentions_and_never_a_lights():
+    write_frame(Path("data/episode_0"), 0, stop_traffic_lights=0, stop_vehicle=0, stop_pedestrian=0)
+    settings = settings_for("data", model="squeeze", withhold=0.75)
+    frames = training.Frames(training_samples(settings), settings)
+    ((drawn, _),) = frames.read(treadle.Reading(batch_size=400, training=True), 0, 0)
+    assert drawn["stops"].mean(0).tolist() == pytest.approx([0, 0.75, 0.75], abs=0.07)
+    assert not next(frames.in_order("cpu"))["stops"].any()
 
 
 def test_each_checkpoint_keeps_its_predictions():

@@ -67,6 +67,9 @@ class Frames(treadle.Source):
         if preset := self._settings.augmentation:
             seed = treadle.derive(reading.seed, "augment", position, reading.rank)
             Augmenter(strength(preset, position * size), seed)(batch["picture"])
+        if self._settings.withhold and "stops" in batch:
+            withheld, _ = reading.share(random.random(size) < self._settings.withhold)
+            batch["stops"][torch.from_numpy(withheld), 1:] = 1  # no mask shows a light's colour, so that one stays
         return batch, samples
 
     def describe(self) -> dict[str, Any]:

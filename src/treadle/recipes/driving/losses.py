@@ -24,8 +24,10 @@ def losses(outputs: Outputs, batch: Batch, settings: Driving) -> dict[str, Tenso
     control = (new(settings.branch_weights)[branch] * weighted + settings.branch_weights[-1] * speed).mean()
     if not settings.taught:
         return {"loss": control}
-    gaps = zip(settings.embedding_weights, _gaps(outputs, batch), strict=True)
-    mimic = settings.mimic_weight * torch.stack([weight * gap.square().sum(1).mean() for weight, gap in gaps]).sum()
+    gaps, map_gaps = _gaps(outputs, batch, settings)
+    terms = [weight * gap.square().sum(1).mean() for weight, gap in zip(settings.embedding_weights, gaps, strict=True)]
+    terms += [settings.map_weight * gap.square().mean() for gap in map_gaps]
+    mimic = settings.mimic_weight * torch.stack(terms).sum()
     return {"loss": control + mimic, "control": control, "mimic": mimic}
 
 
@@ -40,11 +42,14 @@ def scores(outputs: Outputs, batch: Batch, settings: Driving) -> dict[str, Any]:
         "always_straight_mae": batch["controls"][:, steer].abs(),
     }
     values: dict[str, Any] = {}
+    gaps, map_gaps = _gaps(outputs, batch, settings) if settings.taught else ([], [])
+    if map_gaps:
+        values["map_mse"] = sum(gap.square().mean() for gap in map_gaps)
     for total, kind, size in (("loss", "mae", torch.abs), ("mse", "mse", torch.square)):
         values[total] = values[f"control_{kind}"] = size(error).mean()
         if settings.taught:
-            gaps = zip(EMBEDDINGS, settings.embedding_weights, _gaps(outputs, batch), strict=True)
-            parts = {f"mimic_{kind}/{name}": size(gap).sum(1) / 3 for name, weight, gap in gaps if weight}
+            named = zip(EMBEDDINGS, settings.embedding_weights, gaps, strict=True)
+            parts = {f"mimic_{kind}/{name}": size(gap).sum(1) / 3 for name, weight, gap in named if weight}
             mimic = settings.mimic_weight * sum(parts.values(), error.new_zeros(len(error)))
             by_command[f"mimic_{kind}"] = mimic
             values |= {total: values[total] + mimic.mean(), f"mimic_{kind}": mimic.mean(), **parts}
@@ -55,6 +60,9 @@ def scores(outputs: Outputs, batch: Batch, settings: Driving) -> dict[str, Any]:
     return values
 
 
-def _gaps(outputs: Outputs, batch: Batch) -> list[Tensor]:
-    targets = batch["embeddings"].split([each.shape[1] for each in outputs.embeddings], 1)
-    return [own - target for own, target in zip(outputs.embeddings, targets, strict=True)]
+def _gaps(outputs: Outputs, batch: Batch, settings: Driving) -> tuple[list[Tensor], list[Tensor]]:
+    """How far the embeddings are from the teacher's, and the maps, if they are matched."""
+    owns = [*outputs.embeddings, *(outputs.flat_maps() if settings.matches_maps else ())]
+    targets = batch["embeddings"].split([each.shape[1] for each in owns], 1)
+    gaps = [own - target for own, target in zip(owns, targets, strict=True)]
+    return gaps[: len(EMBEDDINGS)], gaps[len(EMBEDDINGS) :]

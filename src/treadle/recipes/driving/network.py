@@ -9,8 +9,8 @@ from torch import Tensor, nn
 import treadle
 from treadle.recipes.driving.episodes import COMMANDS, CONTROLS, STOPS
 from treadle.recipes.driving.pictures import CLASSES
-from treadle.recipes.driving.settings import Driving
-from treadle.recipes.driving.trunks import ResNet, dense, small_trunk
+from treadle.recipes.driving.settings import ROWS, Driving
+from treadle.recipes.driving.trunks import BLOCKS, ConvTrunk, ResNet, dense
 from treadle.recipes.training import saved
 
 
@@ -20,9 +20,20 @@ class Outputs(NamedTuple):
     speed: Tensor
     embeddings: tuple[Tensor, ...]
     """Perception, speed and, but for the baseline, intention."""
+    maps: tuple[Tensor, ...] = ()
+    """What each convolution of a conv trunk gives, but for the first."""
 
     def controls(self, branch: Tensor) -> Tensor:
         return self.branches.take_along_dim(branch.view(-1, 1, 1), 1).squeeze(1)
+
+    def flat_maps(self) -> list[Tensor]:
+        """The channels that a mimic matches, in HWC."""
+        return [each[:, : matched(each.shape[1])].permute(0, 2, 3, 1).flatten(1).float() for each in self.maps]
+
+
+def matched(channels: int) -> int:
+    """A quarter stays free for what no mask shows, such as a light's colour."""
+    return channels - channels // 4
 
 
 def planes(pictures: Tensor) -> Tensor:
@@ -40,14 +51,15 @@ class Driver(nn.Module):
         p, s = settings.perception_size, settings.speed_fc.neurons[-1]
         i = {"baseline": 0, "squeeze": settings.intention_fc.neurons[-1], "mimic": settings.intention_size}[self.kind]
         self.sizes = [p, s, i]
-        self.perception = _trunk(settings, settings.trunk, p + i * self.shared)
+        self.rows = ROWS if {settings.trunk, settings.intention_trunk} & BLOCKS.keys() else settings.rows
+        self.perception = _trunk(settings, settings.trunk, self.rows, p + i * self.shared)
         self.speed = dense(1, settings.speed_fc)
         self.intention: nn.Module
         if self.kind == "squeeze":
             self.intention = dense(len(STOPS), settings.intention_fc)
         elif self.kind == "mimic" and not self.shared:
             name = settings.trunk if settings.intention_trunk == "same" else settings.intention_trunk
-            self.intention = _trunk(settings, name, i)
+            self.intention = _trunk(settings, name, self.rows, i)
         self.join = dense(p + s + i, settings.join)
         self.join2 = dense(p + i, settings.join2) if i else nn.Identity()
         self.branches = nn.ModuleList(
@@ -56,8 +68,11 @@ class Driver(nn.Module):
         self.speed_head = dense(settings.join2.neurons[-1] if i else p, settings.speed_head, 1)
 
     def forward(self, batch: dict[str, Tensor]) -> Outputs:
-        x = planes(batch["picture"])
-        seen = [self.perception(x)]
+        x = planes(batch["picture"][:, : self.rows])
+        perceived, maps = (
+            self.perception.with_maps(x) if isinstance(self.perception, ConvTrunk) else (self.perception(x), ())
+        )
+        seen = [perceived]
         if self.shared:
             seen = list(seen[0].split(self.sizes[::2], 1))
         elif self.kind != "baseline":
@@ -66,7 +81,11 @@ class Driver(nn.Module):
         joined = self.join(torch.cat(embeddings, 1))
         branches = torch.stack([branch(joined) for branch in self.branches], 1)
         speed = self.speed_head(self.join2(torch.cat(seen, 1))).squeeze(1)
-        return Outputs(branches.float(), speed.float(), tuple(each.float() for each in embeddings))
+        return Outputs(branches.float(), speed.float(), tuple(each.float() for each in embeddings), maps)
+
+    @property
+    def map_shapes(self) -> tuple[tuple[int, int, int], ...]:
+        return self.perception.map_shapes if isinstance(self.perception, ConvTrunk) else ()
 
     def load_pretrained(self, source: str) -> None:
         if not (trunks := [part for part in self.children() if isinstance(part, ResNet)]):
@@ -75,10 +94,10 @@ class Driver(nn.Module):
             trunk.load_pretrained(source)
 
 
-def _trunk(settings: Driving, name: str, features: int) -> nn.Module:
+def _trunk(settings: Driving, name: str, rows: int, features: int) -> nn.Module:
     inputs = CLASSES if settings.sensor == "mask" else 3
     if name == "conv":
-        return small_trunk(inputs, settings.conv, settings.conv_fc, features)
+        return ConvTrunk(inputs, rows, settings.conv, settings.conv_fc, features)
     return ResNet(name, inputs, features)
 
 

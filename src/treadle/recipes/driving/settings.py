@@ -14,6 +14,9 @@ from treadle.recipes.settings import options, plain
 from treadle.recipes.training import Training, no_flag
 
 EPOCHS = 5
+ROWS = 88
+OFF: dict[str, Any] = {"rows": ROWS, "map_weight": 0.0, "withhold": 0.0}
+"""What the paper lacks. These values also hold for a run that was stored without the settings."""
 Trunk = Literal["conv", "resnet18", "resnet34"]
 Split = Literal["command", "brake", "speed", "speed-throttle", "hazards", "hazards-moving", "camera", "noise"]
 Augmentation = Literal["soft", "soft_harder", "medium", "medium_harder", "high", "hard_harder"]
@@ -22,6 +25,10 @@ Augmentation = Literal["soft", "soft_harder", "medium", "medium_harder", "high",
 def _require(holds: Any, message: str) -> None:
     if not holds:
         raise UsageError(message)
+
+
+def without(values: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if (name, value) not in implied.items()}
 
 
 def _listed(*values: Any) -> Any:
@@ -89,6 +96,8 @@ class Driving(Training):
     """Speeds in m/s are divided by this."""
     cut: list[int] = _listed(90, 485)
     """The rows kept from an 800x600 frame."""
+    rows: int = ROWS
+    """How many of a picture's 88 rows are read, from the top. A network with a ResNet reads all."""
     split: Split | None = None
     """Draw a group first, then one of its samples. By default all samples are as likely."""
     thresholds: list[float] = _listed()
@@ -109,6 +118,10 @@ class Driving(Training):
     """The weight of the mimic loss. With 0, the mimic's net trains without a teacher."""
     embedding_weights: list[float] = _listed(0.43, 0.14, 0.43)
     """The weights of the perception, speed and intention embeddings in the mimic loss."""
+    map_weight: float = 0.0
+    """The weight of a conv trunk's feature maps in the mimic loss. They show where in the picture to look."""
+    withhold: float = 0.0
+    """The share of a teacher's samples in which it must find vehicles and pedestrians without their intentions."""
     rate: float = 2e-4
     """Adam's learning rate."""
     decay: float = 0.1
@@ -142,9 +155,10 @@ class Driving(Training):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(0, "hours", "side_steering", "mimic_weight", "rate", "init_checkpoint")
+        self.at_least(0, "hours", "side_steering", "mimic_weight", "map_weight", "rate", "init_checkpoint")
         self.at_least(1, "perception_size", "intention_size", "decay_after", "decay_lag")
-        self.within(0, 1, "jitter")
+        self.within(0, 1, "jitter", "withhold")
+        self.within(1, ROWS, "rows")
         self._check_lists()
         self._check_model()
         _require(0 < self.speed_factor < math.inf, "--speed-factor must be above 0")
@@ -185,8 +199,16 @@ class Driving(Training):
         return bool(self.teacher and self.mimic_weight)
 
     @property
+    def matches_maps(self) -> bool:
+        return self.taught and bool(self.map_weight) and self.trunk == "conv"
+
+    @property
     def sensor(self) -> str:
         return "mask" if self.model == "squeeze" else "rgb"
+
+    def keywords(self, recipe: str) -> dict[str, Any]:
+        keywords = super().keywords(recipe)
+        return keywords | {"config": without(keywords["config"], OFF)}
 
     def settled(self) -> Self:
         """With a limit, and with folders in place of names, so that the saved settings say what ran."""
@@ -247,6 +269,8 @@ class Embed:
     """A folder of episodes, in place of the teacher's own training data."""
     valid: str | None = None
     """A folder of episodes, in place of the teacher's own validation data."""
+    maps: bool = False
+    """Put the feature maps after the embeddings, for a mimic with a --map-weight."""
     device: str | None = None
     """Such as cpu or cuda:1. By default the best present."""
 

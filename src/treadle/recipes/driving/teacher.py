@@ -12,9 +12,9 @@ import treadle
 from treadle.recipes.driving.batches import Frames
 from treadle.recipes.driving.cache import Mapped, digest, place
 from treadle.recipes.driving.episodes import STOPS
-from treadle.recipes.driving.network import settings_of, trained
+from treadle.recipes.driving.network import matched, settings_of, trained
 from treadle.recipes.driving.samples import Samples, training_samples, validation_samples
-from treadle.recipes.driving.settings import Embed
+from treadle.recipes.driving.settings import ROWS, Embed
 
 
 class Teacher:
@@ -29,19 +29,24 @@ class Teacher:
             print(f"Note: {folder} has not finished. A mimic cannot continue once its best changes.", file=sys.stderr)
         self.model = trained(run)
         weights = [tensor.numpy() for tensor in self.model.state_dict().values()]
-        self._key = digest(self.settings.speed_factor, self.settings.cut, self.settings.conv.strides, *weights)
+        reading = self.settings.speed_factor, self.settings.cut, self.settings.conv.strides
+        # A run that was stored without --rows knows its embeddings by this key.
+        self._key = digest(*reading, *weights, *[self.settings.rows] * (self.settings.rows != ROWS))
 
-    def embeddings(self, samples: Samples) -> Mapped:
-        """A row for each sample: perception, speed and intention, end to end."""
+    def embeddings(self, samples: Samples, maps: bool = False) -> Mapped:
+        """A row for each sample: perception, speed and intention, then any maps in HWC, end to end."""
 
         @torch.no_grad()
         def compute() -> Iterator[np.ndarray]:
             self.model.to(self._device)
             for batch in Frames(samples, self.settings).in_order(self._device):
-                yield torch.cat(self.model(batch).embeddings, 1).cpu().numpy()
+                outputs = self.model(batch)
+                yield torch.cat([*outputs.embeddings, *(outputs.flat_maps() if maps else ())], 1).cpu().numpy()
 
-        path = place("embeddings", self._key, *(samples.table[name] for name in ("mask", "speed", *STOPS)))
-        return Mapped(path, (len(samples), sum(self.model.sizes)), np.float32, compute)
+        columns = (samples.table[name] for name in ("mask", "speed", *STOPS))
+        path = place("embeddings", self._key, *columns, *["maps"] * maps)
+        in_maps = sum(matched(channels) * height * width for channels, height, width in self.model.map_shapes)
+        return Mapped(path, (len(samples), sum(self.model.sizes) + maps * in_maps), np.float32, compute)
 
 
 def embed(settings: Embed, say: Callable[[str], None] = print) -> None:
@@ -52,4 +57,4 @@ def embed(settings: Embed, say: Callable[[str], None] = print) -> None:
     chosen = chosen.settled()
     for name, samples in (("training", training_samples(chosen)), ("validation", validation_samples(chosen))):
         if samples:
-            say(f"{len(samples):,} {name} samples: {teacher.embeddings(samples).path}")
+            say(f"{len(samples):,} {name} samples: {teacher.embeddings(samples, settings.maps).path}")

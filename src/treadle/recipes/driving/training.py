@@ -120,7 +120,15 @@ def _frames(chosen: Sequence[Samples | None], settings: Driving, model: Driver) 
             f"the perception, speed and intention embeddings have {teacher.model.sizes} features in "
             f"{settings.teacher}, and {model.sizes} in this mimic"
         )
-    return [Frames(each, settings, teacher.embeddings(each) if teacher else None) if each else None for each in chosen]
+    if teacher and settings.matches_maps and teacher.model.map_shapes != model.map_shapes:
+        raise treadle.UsageError(
+            f"the feature maps are {teacher.model.map_shapes} in {settings.teacher}, and {model.map_shapes} in this "
+            "mimic: give both the same --trunk, --conv and --rows, or give --map-weight 0"
+        )
+    return [
+        Frames(each, settings, teacher and teacher.embeddings(each, settings.matches_maps)) if each else None
+        for each in chosen
+    ]
 
 
 def _lowest(before: Tensor, step: "treadle.Step") -> Tensor:

@@ -32,16 +32,31 @@ def dense(inputs: int, layers: Layers, outputs: int | None = None) -> nn.Sequent
     return parts if outputs is None else parts.append(linear(layers.neurons[-1], outputs))
 
 
-def small_trunk(inputs: int, conv: Convolutions, layers: Layers, features: int) -> nn.Sequential:
-    parts, (width, height) = nn.Sequential(), SIZE
-    for channels, kernel, stride, dropout in zip(conv.channels, conv.kernels, conv.strides, conv.dropouts, strict=True):
-        parts.extend([nn.Conv2d(inputs, channels, kernel, stride), nn.BatchNorm2d(channels)])
-        parts.extend([nn.Dropout2d(dropout), nn.ReLU(inplace=True)])
-        inputs, width, height = channels, (width - kernel) // stride + 1, (height - kernel) // stride + 1
-        if height < 1:
-            raise UsageError("the conv trunk's kernels and strides leave nothing of a picture of 200x88")
-    ending = Layers([*layers.neurons[:-1], features], layers.dropouts)
-    return parts.extend([nn.Flatten(), dense(inputs * width * height, ending)])
+class ConvTrunk(nn.Sequential):
+    def __init__(self, inputs: int, rows: int, conv: Convolutions, layers: Layers, features: int) -> None:
+        super().__init__()
+        width, height, shapes = SIZE[0], rows, []
+        for channels, kernel, stride, dropout in zip(
+            conv.channels, conv.kernels, conv.strides, conv.dropouts, strict=True
+        ):
+            self.extend([nn.Conv2d(inputs, channels, kernel, stride), nn.BatchNorm2d(channels)])
+            self.extend([nn.Dropout2d(dropout), nn.ReLU(inplace=True)])
+            inputs, width, height = channels, (width - kernel) // stride + 1, (height - kernel) // stride + 1
+            if height < 1:
+                raise UsageError(f"the conv trunk's kernels and strides leave nothing of a picture of 200x{rows}")
+            shapes.append((channels, height, width))
+        ending = Layers([*layers.neurons[:-1], features], layers.dropouts)
+        self.extend([nn.Flatten(), dense(inputs * width * height, ending)])
+        self.map_shapes = tuple(shapes[1:])
+
+    def with_maps(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The first map is left out: it is large, and too near to the input for masks and frames to share."""
+        maps = []
+        for part in self:
+            x = part(x)
+            if isinstance(part, nn.ReLU):
+                maps.append(x)
+        return x, tuple(maps[1:])
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:

@@ -4,27 +4,41 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
+import treadle
 from treadle import UsageError
-from treadle.recipes.driving.settings import Driving, Small
-from treadle.recipes.driving.sim.settings import DENSITIES, Collect, Density, Drive, Looks
-from treadle.recipes.training import OF_ONE_CALL, SINKS, no_flag
+from treadle.recipes.driving.settings import OFF, Driving, Small, Split, Trunk, without
+from treadle.recipes.driving.sim.settings import DENSITIES, PLAIN_RECORDING, Collect, Density, Drive, Looks
+from treadle.recipes.settings import options
+from treadle.recipes.training import OF_ONE_CALL, SINKS, no_flag, saved
 
 Model = Literal["expert", "straight", "teacher", "mimic", "untaught", "baseline"]
 HARMLESS = ("workers", "device", "compile", "channels_last", "plain", "log", "save", "save_at", "keep", "quiet", *SINKS)
+PAPER = PLAIN_RECORDING | OFF
+"""Where the defaults leave the paper's method. These also hold for a run that was stored without them."""
 
 
 @dataclass(kw_only=True)
 class Pipeline(Small):
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "paper": PAPER
+        | {
+            "episodes": 108,
+            "intention_trunk": "same",
+            "jitter": 0.5,
+            "teacher_steps": 1500,
+            "steps": 3000,
+            "split": None,
+            "embedding_weights": Driving().embedding_weights,
+        },
         "large": {
             "models": ["expert", "teacher", "mimic", "untaught", "baseline"],
-            "episodes": 432,
+            "episodes": 2160,
             "teacher_steps": 3000,
-            "steps": 10_000,
-            "validate": 2000,
-        }
+            "steps": 15_000,
+            "validate": 5000,
+        },
     }
 
     data: str | None = None
@@ -39,16 +53,40 @@ class Pipeline(Small):
     """Decides the episodes, the first weights, the samples' order and the held-out routes."""
     mimic_weight: float = Small.mimic_weight
     """The weight of the mimic loss."""
+    intention_trunk: Trunk | Literal["same", "shared"] = "shared"
+    """A mimic's second trunk. With shared, both embeddings are cut from the first."""
+    rows: int = 60
+    """How many of a picture's 88 rows are read, from the top. A network with a ResNet reads all."""
+    map_weight: float = 1.0
+    """The weight of a conv trunk's feature maps in the mimic loss. They show where in the picture to look."""
+    embedding_weights: list[float] = field(default_factory=lambda: [0.02, 0.02, 0.2])
+    """The weights of the perception, speed and intention embeddings in the mimic loss."""
+    withhold: float = 0.75
+    """The share of the teacher's samples in which it must find vehicles and pedestrians without their intentions."""
+    split: Split | None = "hazards"
+    """Draw a group first, then one of its samples. With null, all samples are as likely."""
+    jitter: float | None = None
+    """From 0 to 1: how far each frame's brightness, tint, saturation and contrast vary, from the first step on."""
     validate: int | str | None = 1000
     """How often each network is validated."""
-    models: list[Model] = field(default_factory=lambda: ["straight", "mimic", "baseline"])
+    models: list[Model] = field(default_factory=lambda: ["straight", "mimic", "untaught", "baseline"])
     """Who is trained and scored. Untaught is the mimic's net without the mimic loss. A mimic brings its teacher."""
-    episodes: int = 108
+    episodes: int = 720
     """How many routes to record."""
     noise: float = 0.5
     """The share of the recorded time in which the steering is disturbed."""
     pedal_noise: float = 0.3
     """The share of the recorded time in which the pedals are disturbed."""
+    lapses: float = 0.25
+    """The share of the recorded time in which the car ignores hazards."""
+    random_looks: float = 0.8
+    """The share of the episodes in which each frame has a look that is drawn at random."""
+    random_speeds: float = 0.7
+    """The share of the frames that are stored with a speed drawn at random, and the expert's controls for it."""
+    traffic: list[Density] = field(default_factory=lambda: ["dense", "regular", "dense"])
+    """The densities that the recorded episodes take in turn."""
+    every: int = 4
+    """Record one frame in so many."""
     sides: bool = False
     """Record the left and right cameras too."""
     teacher_steps: int = 1500
@@ -100,12 +138,18 @@ class Pipeline(Small):
     def compared(self) -> dict[str, Any]:
         """What must stay the same for a run to continue."""
         compared = {name: value for name, value in self.saved().items() if name not in HARMLESS}
-        if self.micro_batch_size is None:  # as in a run that was stored without this setting
-            del compared["micro_batch_size"]
-        return compared
+        return without(compared, PAPER | {"micro_batch_size": None})  # as in a run that was stored without these
+
+    def as_stored(self) -> Self:
+        """The run in `run` may have been stored before some settings existed. Their defaults are not for it."""
+        if not (place := self.continued()):
+            return self
+        stored, known = saved(treadle.open(place))[1], options(Pipeline)
+        lacking = [name for name in PAPER if name not in stored and getattr(self, name) == known[name].default]
+        return dataclasses.replace(self, **{name: PAPER[name] for name in lacking})
 
     def collecting(self, folder: Path) -> Collect:
-        names = ("episodes", "noise", "pedal_noise", "sides", "seed")
+        names = (each.name for each in dataclasses.fields(Collect) if each.name != "out")
         return Collect(out=folder / "data", **{name: getattr(self, name) for name in names})
 
     def training(self, name: str, folder: Path) -> Driving:

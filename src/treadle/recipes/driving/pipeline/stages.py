@@ -19,11 +19,12 @@ from treadle.recipes.driving.sim.scoring import Score, attempts, score
 from treadle.recipes.driving.sim.settings import Density, Looks
 from treadle.recipes.driving.sim.testing import held_out_routes
 
-EPISODES_A_STEP = 18  # a signal waits for the step's end
+EPISODES_A_STEP = 18  # times --every. A signal waits for the step's end
 WAYS_ON = "Use --restart, or a new run folder. To keep recorded episodes, give the new one --data RUN/data"
 
 
 def run(settings: Pipeline) -> "treadle.Run":
+    settings = settings.as_stored()
     settled = dataclasses.replace(settings, data=settings.data or ".").settled()  # RUN/data does not exist yet
     settings = dataclasses.replace(settled, data=settings.data and settled.data)
     if (
@@ -82,7 +83,8 @@ class Stages:
     def _stages(self) -> Iterator[tuple[str, Callable[[], Any]]]:
         settings = self._settings
         if settings.trained and not settings.data:
-            for count in (*range(EPISODES_A_STEP, settings.episodes, EPISODES_A_STEP), settings.episodes):
+            at_once = EPISODES_A_STEP * settings.every
+            for count in (*range(at_once, settings.episodes, at_once), settings.episodes):
                 yield f"collect: up to episode {count} of {settings.episodes}", partial(self._collect, count)
         for name in settings.trained:
             if name == "mimic":
@@ -111,8 +113,11 @@ class Stages:
         training.train(self._settings.training(name, self._folder))
 
     def _embed(self) -> None:
-        own = self._settings.training("teacher", self._folder)
-        teacher.embed(Embed(run=stage(self._folder, "teacher"), data=own.data, device=own.device), self._say)
+        mimic = self._settings.training("mimic", self._folder)
+        wanted = Embed(
+            run=stage(self._folder, "teacher"), data=mimic.data, maps=mimic.matches_maps, device=mimic.device
+        )
+        teacher.embed(wanted, self._say)
 
     def _drive(self, name: str, look: Looks, density: Density) -> None:
         routes = held_out_routes(self._settings.routes, self._simulators[0].looks(look), density, self._settings.seed)

@@ -1,15 +1,12 @@
 """What people read: scores.csv, the report's sections, and a table for the console."""
 
-import csv
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import treadle
 from treadle.recipes.driving.pipeline.settings import Pipeline, stage
-from treadle.recipes.driving.sim.scoring import Score, pooled
+from treadle.recipes.driving.sim.scoring import Score, as_line, pooled, write_csv
 from treadle.recipes.driving.sim.settings import Density, Looks
 
 SCORES, FILM = Path("outputs/scores.csv"), Path("outputs/drive.gif")
@@ -21,10 +18,7 @@ def write(folder: Path, settings: Pipeline, scores: Sequence[Score]) -> None:
     _training(folder, settings).save(folder)
     if not scores:
         return
-    with treadle.whole_file(folder / SCORES, "w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore")
-        writer.writeheader()
-        writer.writerows(map(asdict, scores))
+    write_csv(folder / SCORES, scores, COLUMNS)
     road = treadle.Section("On the road").text(_caution(settings))
     if len(scores) < (planned := len(settings.models) * len(settings.looks) * len(settings.densities)):
         road.text(f"Unfinished: {len(scores)} of {planned} scores. A total is shown once all of its densities are in.")
@@ -32,8 +26,8 @@ def write(folder: Path, settings: Pipeline, scores: Sequence[Score]) -> None:
         title = "The first route: {}, {} look, {} traffic".format(*filmed(settings))
         road.animation(folder / FILM, title=title, alt=f"{title}. The driver's camera, above its speed and controls.")
     if over_all := _over_all_densities(settings, scores):
-        road.table(map(_row, over_all), title="Over all densities")
-    road.table(map(_row, scores), title="By density").save(folder)
+        road.table(map(Score.row, over_all), title="Over all densities")
+    road.table(map(Score.row, scores), title="By density").save(folder)
 
 
 def filmed(settings: Pipeline) -> tuple[str, Looks, Density]:
@@ -47,9 +41,8 @@ def totals(scores: Sequence[Score]) -> dict[str, float]:
 
 
 def as_text(settings: Pipeline, scores: Sequence[Score]) -> str:
-    rows = [_row(each) for each in (*scores, *_over_all_densities(settings, scores))]
-    line = "{:<10}{:<8}{:<9}{:>6}  {:<18}{:<18}{:>10}{:>6}{:>10}".format
-    return "\n".join([line(*rows[0]), *(line(*row.values()) for row in rows), _caution(settings)])
+    rows = [each.row() for each in (*scores, *_over_all_densities(settings, scores))]
+    return "\n".join([as_line(rows[0]), *(as_line(row.values()) for row in rows), _caution(settings)])
 
 
 def _caution(settings: Pipeline) -> str:
@@ -67,12 +60,6 @@ def _over_all_densities(settings: Pipeline, scores: Sequence[Score]) -> list[Sco
 def _by_look(scores: Sequence[Score], least: int = 1) -> list[Score]:
     groups = (list(group) for _, group in groupby(scores, lambda each: (each.model, each.look)))
     return [pooled(group) for group in groups if len(group) >= least]
-
-
-def _row(one: Score) -> dict[str, Any]:
-    shares = {"NoCrash": one.worded("nocrash"), "Traffic-school": one.worded("traffic_school")}
-    endings = {"collisions": one.collisions, "lost": one.lost, "timeouts": one.timeouts}
-    return {name: getattr(one, name) for name in COLUMNS[:4]} | shares | endings
 
 
 def _training(folder: Path, settings: Pipeline) -> "treadle.Section":

@@ -6,22 +6,10 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageOps
 
 from treadle import whole_file
-from treadle.recipes.driving.sim.interface import (
-    FOLLOW,
-    LEFT,
-    RIGHT,
-    STRAIGHT,
-    TICK,
-    Controls,
-    Drivers,
-    Route,
-    Simulator,
-    State,
-    View,
-)
+from treadle.recipes.driving.episodes import COMMANDS, branch_of
+from treadle.recipes.driving.sim.interface import TICK, Controls, Drivers, Route, Simulator, State, View
 from treadle.recipes.driving.sim.scoring import attempt
 
-_COMMANDS = {FOLLOW: "follow", LEFT: "left", RIGHT: "right", STRAIGHT: "straight"}
 _SIZE, _CAPTION = (400, 198), 18
 
 
@@ -33,7 +21,7 @@ def record(simulator: Simulator, route: Route, drivers: Drivers, path: Path) -> 
         frame = Image.fromarray(camera().image).resize(_SIZE, Image.Resampling.NEAREST)
         frames.append(ImageOps.expand(frame, (0, 0, 0, _CAPTION)))
         values = "   ".join(f"{name} {value:.2f}" for name, value in controls._asdict().items())
-        caption = f"{_COMMANDS[state.command]}   {state.speed * 3.6:.0f} km/h   {values}"
+        caption = f"{COMMANDS[branch_of(state.command)]}   {state.speed * 3.6:.0f} km/h   {values}"
         ImageDraw.Draw(frames[-1]).text((4, _SIZE[1] + 3), caption)
         return controls
 

@@ -11,14 +11,15 @@ CRUISE, TURNING = 10.0, 5.5
 FULL_LOCK = math.pi / 3
 HALF_CAR = 2.5
 ENGINE, BRAKES, DRAG = 4.0, 8.0, 0.15
+STOP_FOR_LIGHT, STOP_FOR_VEHICLE, STOP_FOR_PEDESTRIAN = 10, 7.5, 12
 
 
 def intentions(light: float, vehicle: float, pedestrian: float) -> Intentions:
     """The CARLA collector's rule, from the distance to each kind of hazard."""
     return Intentions(
-        0.0 if light < 10 else min(light / 40, 1.0),
-        0.0 if vehicle < 7.5 else min(vehicle / 30, 1.0),
-        0.0 if pedestrian < 12 else pedestrian / 70 if pedestrian <= 35 else 1.0,
+        0.0 if light < STOP_FOR_LIGHT else min(light / 40, 1.0),
+        0.0 if vehicle < STOP_FOR_VEHICLE else min(vehicle / 30, 1.0),
+        0.0 if pedestrian < STOP_FOR_PEDESTRIAN else pedestrian / 70 if pedestrian <= 35 else 1.0,
     )
 
 
@@ -52,6 +53,23 @@ def pulses(share: float, random: np.random.Generator) -> Iterator[float]:
         ticks = int(random.integers(10, 26))
         peak = random.choice((-1, 1)) * random.uniform(0.1, 0.3) if random.random() < share else 0.0
         yield from (peak * np.bartlett(ticks + 2)[1:-1]).tolist()
+
+
+def lapses(share: float, random: np.random.Generator) -> Iterator[Intentions | None]:
+    """For each tick, None or intentions that have nothing to do with the hazards. A lapse lasts 0.5 to 2 seconds."""
+    while True:
+        ticks, whim = int(random.integers(5, 21)), random.random()
+        yield from [Intentions(whim, whim, whim) if random.random() < share else None] * ticks
+
+
+def speeds(share: float, random: np.random.Generator) -> Iterator[float | None]:
+    """For each frame, None or a speed to store in place of the car's. A fifth of those are 0.
+
+    A network that only sees true speeds learns to keep them: it brakes late, and once it stands it never starts.
+    """
+    while True:
+        speed = max(random.uniform(-CRUISE / 4, CRUISE), 0.0)
+        yield speed if random.random() < share else None
 
 
 def disturbed(controls: Controls, steering: float, push: float) -> Controls:

@@ -11,6 +11,8 @@ from treadle.recipes.driving.sim.settings import Density, Looks
 TICK = 0.1
 FOLLOW, LEFT, RIGHT, STRAIGHT = 2, 3, 4, 5
 TURNS = (LEFT, RIGHT, STRAIGHT)
+RANDOM = "random"
+"""In place of a look's name: a new one is drawn for each frame. Only `collect --random-looks` asks for it."""
 
 
 class Controls(NamedTuple):

@@ -1,15 +1,16 @@
 """The simulator: highway-env's intersection, bicycle model and collision test, with our own traffic and camera."""
 
 import cmath
+from functools import cache
 
 import numpy as np
 
 from treadle.errors import needs_extra
 from treadle.recipes.driving.sim import layout, scenery
-from treadle.recipes.driving.sim.camera import AHEAD, POLE, Box, Camera
+from treadle.recipes.driving.sim.camera import AHEAD, Box, Camera
 from treadle.recipes.driving.sim.expert import FULL_LOCK, acceleration
-from treadle.recipes.driving.sim.interface import TICK, Controls, Route, State, View
-from treadle.recipes.driving.sim.looks import LOOKS
+from treadle.recipes.driving.sim.interface import RANDOM, TICK, Controls, Route, State, View
+from treadle.recipes.driving.sim.looks import LOOKS, random_look
 from treadle.recipes.driving.sim.settings import Looks
 from treadle.recipes.driving.sim.traffic import AT_STOP_LINE, Car, Traffic
 
@@ -35,10 +36,10 @@ class Junction:
         end = ego.path.length - layout.ARM + after
         self._goal, self._length = ego.path.at(end), end - ego.along
         self._body = Vehicle(None, [ego.place.real, ego.place.imag], cmath.phase(ego.forward))
-        self._houses, self._camera = scenery.houses(random), Camera(LOOKS[route.look])
+        self._route, self._houses = route, scenery.houses(random)
         self._frame, self._ran_red_light = 0, False
         self.traffic = Traffic(ego, route.density, random)
-        return self._state()
+        return self._state(ego.path.locate(ego.place)[1])
 
     def step(self, controls: Controls) -> State:
         steer, throttle, brake = np.clip(controls, (-1, 0, 0), 1).tolist()
@@ -46,24 +47,28 @@ class Junction:
         body.act({"steering": steer * FULL_LOCK, "acceleration": acceleration(ego.speed, throttle, brake)})
         body.step(TICK)
         ego.place, ego.forward = complex(*body.position), cmath.rect(1, body.heading)
-        before, ego.along, ego.speed = ego.along, ego.path.locate(ego.place)[0], max(float(body.speed), 0.0)
+        before, ego.speed = ego.along, max(float(body.speed), 0.0)
+        ego.along, off_route = ego.path.locate(ego.place)
         self._ran_red_light |= before <= AT_STOP_LINE < ego.along and self.traffic.lights.signal(ego.path.arm) == "red"
         self.traffic.step()
         self._frame += 1
-        return self._state()
+        return self._state(off_route)
 
     def view(self, yaw: float = 0.0) -> View:
         ego = self.traffic.ego
         eye, forward = ego.place + AHEAD * ego.forward, ego.forward * cmath.rect(1, yaw)
-        return self._camera.render(eye, forward, self._houses + self._boxes, self._frame)
+        if self._route.look == RANDOM:
+            camera = Camera(random_look(np.random.default_rng((*self._route.seed, self._frame))))
+        else:
+            camera = _camera(self._route.look)
+        boxes = self._houses + scenery.road_users(self.traffic) + scenery.lights(self.traffic)
+        return camera.render(eye, forward, boxes, self._frame)
 
-    def _state(self) -> State:
+    def _state(self, off_route: float) -> State:
         ego = self.traffic.ego
-        users, lights = scenery.road_users(self.traffic), scenery.lights(self.traffic)
-        self._boxes = users + lights
         footprint = ego.place + ego.forward * _FOOTPRINT
         kerb = layout.beyond_kerb(footprint)
-        obstacles = users + [box for box in lights if box.kind == POLE]
+        obstacles = scenery.road_users(self.traffic, within=self._body.diagonal) + scenery.POLES
         return State(
             speed=ego.speed,
             command=ego.command,
@@ -71,9 +76,9 @@ class Junction:
             waypoint=(ego.path.at(ego.along + _LOOK_AHEAD) - ego.place) / ego.forward,
             to_goal=abs(self._goal - ego.place),
             route_length=self._length,
-            off_route=ego.path.locate(ego.place)[1],
-            sidewalk=float((kerb > 0).mean()),
-            opposite_lane=float(layout.against_traffic(footprint, ego.forward).mean()),
+            off_route=off_route,
+            sidewalk=int(np.count_nonzero(kerb > 0)) / len(footprint),
+            opposite_lane=int(np.count_nonzero(layout.against_traffic(footprint, ego.forward))) / len(footprint),
             collided=bool(kerb.max() > layout.SIDEWALK) or any(map(self._touches, obstacles)),
             ran_red_light=self._ran_red_light,
         )
@@ -85,6 +90,11 @@ class Junction:
         corners = box.place + box.forward * (signs.real * box.length + 1j * signs.imag * box.width) / 2
         outline, still = np.stack([corners.real, corners.imag], 1), np.zeros(2)
         return bool(are_polygons_intersecting(self._body.polygon(), outline, still, still)[0])
+
+
+@cache
+def _camera(look: str) -> Camera:
+    return Camera(LOOKS[look])
 
 
 def fleet() -> list[Junction]:

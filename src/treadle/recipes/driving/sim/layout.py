@@ -6,7 +6,7 @@ Traffic on arm k comes from the direction `outward(k)`.
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
@@ -53,7 +53,7 @@ def against_traffic(places: np.ndarray, forward: complex) -> np.ndarray:
     return ((flow / forward).real < 0) & ~in_junction(places) & (beyond_kerb(places) < 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Path:
     """The middle of the lanes from one arm's far end to another's. The junction begins ARM metres along it."""
 
@@ -61,9 +61,14 @@ class Path:
     points: np.ndarray
     length: float
 
+    @cached_property
+    def _listed(self) -> list[complex]:
+        """For one point at a time, Python's numbers are several times as fast as numpy's."""
+        return list(self.points.tolist())
+
     def at(self, along: float) -> complex:
-        index = min(int(along / SPACING), len(self.points) - 2)
-        first, second = self.points[index : index + 2].tolist()
+        index = min(int(along / SPACING), len(self._listed) - 2)
+        first, second = self._listed[index : index + 2]
         return first + (second - first) * (along / SPACING - index)
 
     def forward(self, along: float) -> complex:
@@ -73,24 +78,41 @@ class Path:
     def locate(self, place: complex) -> tuple[float, float]:
         """How far along the path a place is, and how far from it."""
         distances = abs(self.points - place)
-        return int(distances.argmin()) * SPACING, float(distances.min())
+        nearest = int(distances.argmin())
+        return nearest * SPACING, float(distances[nearest])
 
     def first_ahead(self, along: float, places: list[complex], width: float, reach: float) -> float:
         """The distance to the first place within `width` of the path, from the bumper on; infinite if there is none."""
-        start = round(along / SPACING)
-        stretch = self.points[start : start + int(reach / SPACING)]
-        # A path bends one way, by a right angle at most, so its ends span the box that holds it.
-        first, last = complex(stretch[0]), complex(stretch[-1])
-        left, right = min(first.real, last.real) - width, max(first.real, last.real) + width
-        top, bottom = min(first.imag, last.imag) - width, max(first.imag, last.imag) + width
+        stretch = _stretch(self, round(along / SPACING), width, reach)
+        left, right, top, bottom = stretch.box
         found = math.inf
         for place in places:
-            if left < place.real < right and top < place.imag < bottom:
-                distances = abs(stretch - place)
-                nearest = int(distances.argmin())
-                if distances[nearest] < width and nearest * SPACING > 2.5:
-                    found = min(found, nearest * SPACING)
+            if left < place.real < right and top < place.imag < bottom and (gap := _gap(stretch, place)) < found:
+                found = gap
         return found
+
+
+@dataclass(frozen=True, eq=False)
+class _Stretch:
+    points: np.ndarray
+    width: float
+    box: tuple[float, float, float, float]
+
+
+@cache
+def _stretch(path: Path, start: int, width: float, reach: float) -> _Stretch:
+    points = path.points[start : start + int(reach / SPACING)]
+    # A path bends one way, by a right angle at most, so its ends span the box that holds it.
+    first, last = complex(points[0]), complex(points[-1])
+    (left, right), (top, bottom) = sorted((first.real, last.real)), sorted((first.imag, last.imag))
+    return _Stretch(points, width, (left - width, right + width, top - width, bottom + width))
+
+
+@lru_cache(8192)  # in a queue, the same question comes at every tick
+def _gap(stretch: _Stretch, place: complex) -> float:
+    distances = abs(stretch.points - place)
+    nearest = int(distances.argmin())
+    return nearest * SPACING if distances[nearest] < stretch.width and nearest * SPACING > 2.5 else math.inf
 
 
 @cache

@@ -76,3 +76,19 @@ LOOKS = {
         raindrops=60,
     ),
 }
+
+
+def random_look(random: np.random.Generator) -> Look:
+    """Any sky and ground, with a greyish road that is darker than its sidewalk and its lines."""
+
+    def tinted(low: float, high: float, tint: float) -> Colour:
+        red, green, blue = (
+            (random.uniform(low, high) + random.uniform(-tint, tint, 3)).clip(0, 255).astype(int).tolist()
+        )
+        return red, green, blue
+
+    sky, haze, ground, road = tinted(50, 220, 50), tinted(80, 235, 35), tinted(60, 225, 50), tinted(50, 135, 12)
+    sidewalk, line = tinted(max(road) + 25, 210, 15), tinted(200, 245, 35)
+    red, green, blue = (random.uniform(0.55, 1.1) * random.uniform(0.85, 1.15, 3)).tolist()
+    visibility, raindrops = 50 * 10 ** random.random(), max(0, int(random.integers(-100, 100)))
+    return Look("seen", sky, haze, ground, road, sidewalk, line, (red, green, blue), visibility, raindrops)

@@ -1,5 +1,6 @@
 """What cars, pedestrians, lights and houses look like."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -15,13 +16,23 @@ _LAMPS = {
     "amber": Band(2.35, 3.25, (255, 190, 20)),
     "green": Band(2.0, 2.9, (30, 255, 110)),
 }
+_HOUSING = [Band(2.0, 3.6, _DARK)]
+POLES = [
+    Box(POLE, beside(arm, MOUTH, LANE + 1.2), outward(arm), 0.2, 0.2, [Band(0, 2.0, (70, 70, 70))]) for arm in range(4)
+]
 
 
-def road_users(traffic: Traffic) -> list[Box]:
-    cars = [Box(VEHICLE, car.place, car.forward, 5.0, 2.0, _bodywork(car.colour)) for car in traffic.cars]
-    return cars + [
+def road_users(traffic: Traffic, within: float = math.inf) -> list[Box]:
+    """The other cars and the pedestrians that are this near to the driver."""
+    here = traffic.ego.place
+    return [
+        Box(VEHICLE, car.place, car.forward, 5.0, 2.0, _bodywork(car.colour))
+        for car in traffic.cars
+        if abs(car.place - here) <= within
+    ] + [
         Box(PEDESTRIAN, walker.place, outward(walker.arm), 0.6, 0.6, _clothes(walker.colour))
         for walker in traffic.walkers
+        if abs(walker.place - here) <= within
     ]
 
 
@@ -37,10 +48,9 @@ def _clothes(shirt: Colour) -> list[Band]:
 
 def lights(traffic: Traffic) -> list[Box]:
     boxes = []
-    for arm in range(4):
-        place, lamp = beside(arm, MOUTH, LANE + 1.2), _LAMPS[traffic.lights.signal(arm)]
-        boxes.append(Box(POLE, place, outward(arm), 0.2, 0.2, [Band(0, 2.0, (70, 70, 70))]))
-        boxes.append(Box(SIGN, place, outward(arm), 0.3, 1.2, [Band(2.0, 3.6, _DARK)], lamp))
+    for arm, pole in enumerate(POLES):
+        lamp = _LAMPS[traffic.lights.signal(arm)]
+        boxes += [pole, Box(SIGN, pole.place, pole.forward, 0.3, 1.2, _HOUSING, lamp)]
     return boxes
 
 

@@ -1,12 +1,15 @@
 """The rules of NoCrash and Traffic-school, for any simulator."""
 
+import csv
 import math
 from collections import Counter, deque
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import NormalDist
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from treadle import whole_file
 from treadle.recipes.driving.sim.interface import TICK, Controls, Driver, Drivers, Route, Simulator, State, one_by_one
 
 Ending = Literal["arrived", "collision", "lost", "timeout"]
@@ -38,6 +41,14 @@ class Score:
 
     def worded(self, rule: Literal["nocrash", "traffic_school"]) -> str:
         return "{:.0%} ({:.0%}-{:.0%})".format(*(getattr(self, rule + end) for end in ("", "_low", "_high")))
+
+    def row(self) -> dict[str, Any]:
+        """For people to read."""
+        shares = {"NoCrash": self.worded("nocrash"), "Traffic-school": self.worded("traffic_school")}
+        endings = {"collisions": self.collisions, "lost": self.lost, "timeouts": self.timeouts}
+        return (
+            {"model": self.model, "look": self.look, "density": self.density, "routes": self.routes} | shares | endings
+        )
 
 
 def attempt(simulator: Simulator, route: Route, driver: Driver) -> Outcome:
@@ -97,6 +108,19 @@ def pooled(scores: Sequence[Score]) -> Score:
         outcomes += [Outcome("arrived", number < lawful) for number in range(arrived)]
         outcomes += [Outcome(ending, False) for ending in Counter(counts).elements()]
     return score(scores[0].model, scores[0].look, "all", outcomes)
+
+
+def write_csv(path: Path, scores: Sequence[Score], columns: Sequence[str] = ()) -> None:
+    """By default with every field."""
+    with whole_file(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns or list(asdict(scores[0])), extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(map(asdict, scores))
+
+
+def as_line(cells: Iterable[Any]) -> str:
+    """The names or the values of a `Score.row`, in columns."""
+    return "{:<16}{:<8}{:<9}{:>6}  {:<18}{:<18}{:>10}{:>6}{:>10}".format(*cells)
 
 
 def wilson(successes: int, trials: int) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from treadle import UsageError
 from treadle.recipes.bounds import Bounded
@@ -10,6 +10,14 @@ from treadle.recipes.bounds import Bounded
 Density = Literal["empty", "regular", "dense"]
 Looks = Literal["seen", "unseen", "final"]
 DENSITIES: tuple[Density, ...] = ("empty", "regular", "dense")
+PLAIN_RECORDING: dict[str, Any] = {
+    "lapses": 0.0,
+    "random_looks": 0.0,
+    "random_speeds": 0.0,
+    "traffic": list(DENSITIES),
+    "every": 1,
+}
+"""The paper's way to record. It holds for any dataset or run that was stored without these settings."""
 
 
 @dataclass(kw_only=True)
@@ -22,6 +30,16 @@ class Collect(Bounded):
     """The share of the time in which the steering is disturbed."""
     pedal_noise: float = 0.0
     """The share of the time in which the pedals are disturbed."""
+    lapses: float = 0.0
+    """The share of the time in which the car ignores hazards, so that the data shows near misses."""
+    random_looks: float = 0.0
+    """The share of the episodes in which each frame has a look that is drawn at random."""
+    random_speeds: float = 0.0
+    """The share of the frames that are stored with a speed drawn at random, and the expert's controls for it."""
+    traffic: list[Density] = field(default_factory=lambda: list(DENSITIES))
+    """The densities that the episodes take in turn."""
+    every: int = 1
+    """Keep one frame in so many. There are ten a second, and neighbours are much alike."""
     sides: bool = True
     """Record the left and right cameras too."""
     seed: int = 0
@@ -29,8 +47,15 @@ class Collect(Bounded):
 
     def __post_init__(self) -> None:
         self.within(1, 100_000, "episodes")
-        self.within(0, 1, "noise", "pedal_noise")
+        self.within(0, 1, "noise", "pedal_noise", "lapses", "random_looks", "random_speeds")
+        self.within(1, 100, "every")
         self.within(0, 2**32 - 1, "seed")
+        if not self.traffic:
+            raise UsageError("--traffic needs at least one value")
+
+    def recording(self) -> dict[str, Any]:
+        """All that decides what an episode holds."""
+        return {name: value for name, value in vars(self).items() if name not in ("out", "episodes")}
 
 
 @dataclass(kw_only=True)

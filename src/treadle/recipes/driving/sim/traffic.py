@@ -61,6 +61,8 @@ class Walker:
             if self.rest > 0 or any(car.speed > 1 and abs(car.place - place) < 15 for car in cars):
                 return
         for car in cars:
+            if abs(place - car.place) > 4:
+                continue
             offset = (place - car.place) / car.forward
             alongside = -3 < offset.real < 3.5 and abs(offset.imag) < 1.7
             if alongside and offset.imag * (-1j * outward(self.arm) * self.pace / car.forward).imag < 0:
@@ -116,14 +118,25 @@ class Traffic:
         self.walkers = [self._new_walker() for _ in range(walkers)]
 
     def intentions(self, car: Car) -> Intentions:
+        return expert.intentions(self._to_light(car), self._to_vehicle(car), self._to_walker(car))
+
+    def _to_light(self, car: Car) -> float:
         signal, room = self.lights.signal(car.path.arm), AT_STOP_LINE - car.along
         too_late = room < 0 or (signal == "amber" and car.speed**2 > 1.5 * expert.BRAKES * room)
+        return math.inf if signal == "green" or too_late else ARM - car.along
+
+    def _to_vehicle(self, car: Car) -> float:
         others = [other.place for other in (self.ego, *self.cars) if other is not car]
-        walkers = [walker.place for walker in self.walkers]
-        return expert.intentions(
-            math.inf if signal == "green" or too_late else ARM - car.along,
-            car.path.first_ahead(car.along, others, width=2.8, reach=33),
-            car.path.first_ahead(car.along, walkers, width=3.0, reach=39),
+        return car.path.first_ahead(car.along, others, width=2.8, reach=33)
+
+    def _to_walker(self, car: Car) -> float:
+        walkers = [walker.place for walker in self.walkers if -_WAITING_PLACE < walker.right < _WAITING_PLACE]
+        return car.path.first_ahead(car.along, walkers, width=3.0, reach=39)
+
+    def _held(self, car: Car) -> bool:
+        """Whether it stands and will not start. That is so for most cars, and quicker to tell than their pedals."""
+        return not car.speed and (
+            self._to_light(car) < expert.STOP_FOR_LIGHT or self._to_vehicle(car) < expert.STOP_FOR_VEHICLE
         )
 
     def step(self) -> None:
@@ -135,6 +148,8 @@ class Traffic:
         for index, car in enumerate(self.cars):
             if car.along > car.path.length - ARM + _RANGE:
                 self.cars[index] = self._new_car(ARM - _RANGE) or car
+                continue
+            if self._held(car):
                 continue
             throttle, brake = expert.pedals(car.speed, car.command, self.intentions(car))
             car.along += car.speed * TICK
