@@ -21,7 +21,7 @@ from treadle.display.streams import safe_streams
 from treadle.display.words import printable
 from treadle.errors import Changed, Diverged, UsageError
 from treadle.recipes.settings import build, checked, options, suggest
-from treadle.recipes.training import Training, forked_settings, saved
+from treadle.recipes.training import Training, forked_settings, saved, stored_settings
 from treadle.remote.reading import glance
 from treadle.remote.store import RemoteError
 from treadle.runs.files import local_path
@@ -207,11 +207,11 @@ def _resume(arguments: list[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
         raise UsageError("name the run first: treadle resume RUN [flags]")
     run = glance(arguments[0])
-    name, values = saved(run)
+    name = saved(run)[0]
     function, cls = _recipe(name)
     layers = read_flags("resume RUN", RESUME, cls, arguments[1:])
     if "run" in layers[-1]:
         raise UsageError("resume continues a run in its own folder. To start a new one like it, use --config RUN")
-    before = checked(cls, values, f"{run.path}/run.json")
+    before = stored_settings(cls, run)
     place = {"run": Path(arguments[0]) if run.url else run.path}
     _execute(name, function, _with_local_paths(name, build(cls, before, *layers, place)))

@@ -8,8 +8,8 @@ import yaml
 
 import treadle
 from treadle.errors import UsageError
-from treadle.recipes.settings import checked, find, is_section
-from treadle.recipes.training import saved
+from treadle.recipes.settings import find, is_section
+from treadle.recipes.training import stored_settings
 from treadle.runs.files import local_path
 
 MAX_BYTES = 65_536
@@ -19,7 +19,7 @@ MAX_DEPTH = 8
 def read_config(cls: type, path: Path) -> dict[str, Any]:
     """Typed values by dotted name, from a YAML or JSON file, or from the settings saved in a run folder."""
     if (path := local_path(path)).is_dir():
-        return checked(cls, saved(treadle.open(path))[1], str(path))
+        return stored_settings(cls, treadle.open(path))
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:

@@ -40,6 +40,8 @@ class Training(Bounded):
     """Text settings that may name a file or folder. If it exists, its absolute path is saved."""
     NAMES: ClassVar[tuple[str, ...]] = ()
     """Values of those settings that are built in, and never taken for a path."""
+    FORMER_DEFAULTS: ClassVar[dict[str, Any]] = {}
+    """Defaults that have changed. A continued run keeps its own values of them, or these where it stored none."""
     TEST_WEIGHTS: ClassVar[str] = "last"
     """Or "best": those that the recipe's test scores are of, for the report to say."""
 
@@ -132,7 +134,7 @@ class Training(Bounded):
     @classmethod
     def of(cls, run: "Run") -> Self:
         """The settings that a run was trained with."""
-        return build(cls, checked(cls, saved(run)[1], f"{run.path}/run.json"), {"run": run.path})
+        return build(cls, stored_settings(cls, run), {"run": run.path})
 
     def values(self) -> dict[str, Any]:
         """Every setting as JSON values that mean the same in any working directory."""
@@ -199,14 +201,26 @@ def is_run(place: Path) -> bool:
 
 
 def forked_settings(cls: type, *layers: Mapping[str, Any]) -> dict[str, Any]:
-    """What lies under these layers of settings: for a fork, its parent's, and once it exists, its own."""
+    """What lies under these layers of settings: for a fork, its parent's, and once it exists, its own.
+
+    Any other continued run keeps its values of the defaults that have changed.
+    """
     given = {name: value for layer in layers for name, value in layer.items()}
-    if not given.get("fork") or not (place := continued_run(given)):
+    former = getattr(cls, "FORMER_DEFAULTS", {})
+    if not (given.get("fork") or former) or not (place := continued_run(given)):
         return {}
-    name, values = saved(treadle.open(place))
+    run = treadle.open(place)
+    if not given.get("fork"):
+        is_own = "settings" in run.notes and run.notes["settings"].keys() <= options(cls).keys()
+        return {name: value for name, value in stored_settings(cls, run).items() if name in former} if is_own else {}
+    name, values = saved(run)
     if strange := [key for key in values if key not in options(cls) and not is_section(cls, key)]:
         raise treadle.UsageError(f"{place} is a run of treadle {name}, and this command has no {strange[0]}")
-    return checked(cls, values, f"{place}/run.json")
+    return stored_settings(cls, run)
+
+
+def stored_settings(cls: type, run: "Run") -> dict[str, Any]:
+    return checked(cls, getattr(cls, "FORMER_DEFAULTS", {}) | saved(run)[1], f"{run.path}/run.json")
 
 
 def saved(run: "Run") -> tuple[str, dict[str, Any]]:
