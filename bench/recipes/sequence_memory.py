@@ -5,6 +5,7 @@ python -m bench.recipes.sequence_memory
 
 import argparse
 import gc
+import time
 from functools import partial
 from itertools import accumulate
 
@@ -14,16 +15,16 @@ from torch.profiler import ProfilerActivity, profile
 
 import treadle
 from bench.timing import show
-from treadle.recipes.sequence.layout import Layout
-from treadle.recipes.sequence.model import Model
+from treadle.recipes.sequence import Train, training
+from treadle.recipes.sequence.alphabet import Alphabet
+from treadle.recipes.sequence.task import Task
 
 KEYS, SHOWN, EPISODE = 8, 16, 128
 ASK = KEYS
-WIDTH, ROWS = 32, 32
+SMALL = {"widths": [32, 32], "io_sizes": [], "batch_size": 32, "steps": 200}
 CONTENDERS = {
-    "wayback, periods 1 16, boundaries 8 8": Layout([WIDTH], [8, 8], [1, 16]),
-    "stack, boundary 16": Layout([WIDTH] * 2, [16], vskip=True),
-    "stack, boundary 128": Layout([WIDTH] * 2, [128], vskip=True),
+    "wayback, periods 1 16, boundaries 8 8": {"periods": [1, 16], "boundaries": [8, 8]},
+    "stack, boundary 16": {"boundaries": [16]},
 }
 
 
@@ -36,9 +37,16 @@ def peak_bytes(work):
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def step_memory(layout):
-    model = Model(ASK + 1, layout)
-    segment = torch.randint(ASK, (ROWS, layout.steps + 1))
+def model_of(settings, classes):
+    torch.manual_seed(settings.seed)
+    return Task(settings, Alphabet(range(classes)), is_audio=False).model()
+
+
+def step_memory(settings, classes):
+    """MiB for one forward and backward pass in fp32, apart from the weights' gradients that it leaves."""
+    model = model_of(settings, classes)
+    segment = torch.randint(classes, (settings.batch_size, settings.segment_length))
+    model(segment)[0].sum().backward()
     return peak_bytes(lambda: model(segment)[0].sum().backward()) / 2**20
 
 
@@ -50,16 +58,18 @@ def episodes(count, seed):
     return list(rows)
 
 
-def recall(layout, count, seed):
-    """The share of unseen episodes answered rightly, after one pass over `count` others. Only answers are scored."""
-    torch.manual_seed(seed)
-    model = Model(ASK + 1, layout)
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+def answered(settings, classes, train, *tests):
+    """The scores on each test, and training's CPU seconds. An episode ends with the last class and then its answer.
+
+    Only answers are scored, and `settings.steps` counts the updates: one for each batch of episodes.
+    """
+    model, ask = model_of(settings, classes), classes - 1
+    optimizer = training.make_optimizer(settings, model)
     state = {"model": model, "optimizer": optimizer, "hidden": None}
 
     def loss(model, batch):
         logits, hidden = model(batch.data, None if batch.first else state["hidden"])
-        asked = batch.data[:, -2] == ASK
+        asked = batch.data[:, -2] == ask
         logits, answers = logits[asked, -1], batch.data[asked, -1]
         return {
             "loss": F.cross_entropy(logits, answers, reduction="none"),
@@ -67,38 +77,49 @@ def recall(layout, count, seed):
             "hidden": treadle.Carry(hidden),
         }
 
-    train = treadle.Segments(episodes(count, seed), layout.steps + 1, rotate=False)
-    keywords = {"batch_size": ROWS, "epochs": 1, "clip": 1.0, "seed": seed, "compile": False, "device": "cpu"}
-    with treadle.Loop(train, state=state, run=False, quiet=True, **keywords) as loop:
+    segments = partial(treadle.Segments, length=settings.segment_length, rotate=False)
+    each = (len(train[0]) - 1) // settings.layout().steps
+    keywords = {name: getattr(settings, name) for name in ("batch_size", "clip", "seed", "compile")}
+    keywords |= {"steps": settings.steps * each, "schedule": treadle.Linear(warmup=training.WARMUP * each)}
+    with treadle.Loop(segments(train), state=state, device="cpu", run=False, quiet=True, **keywords) as loop:
+        start = time.process_time()
         for step in loop:
-            if ASK in step.batch.data[:, -2]:
+            if ask in step.batch.data[:, -2]:
                 step.update(optimizer, partial(loss, model))
-            else:  # so every model takes one update for each batch of episodes
+            else:
                 with torch.no_grad():
                     state["hidden"] = loss(model, step.batch)["hidden"].value
-    test = treadle.Segments(episodes(1024, seed=999), layout.steps + 1)
-    return treadle.evaluate(model, loss, test, batch_size=256, state=state)["recall"]
+        seconds = time.process_time() - start
+    return [treadle.evaluate(model, loss, segments(test), batch_size=256, state=state) for test in tests], seconds
+
+
+def recall(values, seed):
+    """The share of unseen episodes answered rightly, after one pass over others."""
+    settings = Train(**SMALL | values, seed=seed)
+    train = episodes(settings.steps * settings.batch_size, seed)
+    return answered(settings, ASK + 1, train, episodes(1024, seed=999))[0][0]["recall"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, default=24_000)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     flags = parser.parse_args()
     torch.set_num_threads(1)
-    shapes = [(8, 8, 16), (64, 8, 16), (512, 8, 16), (8, 16, 32), (8, 32, 64)]
-    layouts = [Layout([WIDTH], [low, high], [1, period]) for period, low, high in shapes]
-    rows = [(low + high, each.steps, step_memory(each)) for (_, low, high), each in zip(shapes, layouts, strict=True)]
+
+    def memory(values):
+        return step_memory(Train(**SMALL | values), ASK + 1)
+
+    rows = [
+        (low + high, period * high, memory({"periods": [1, period], "boundaries": [low, high]}))
+        for period, low, high in [(8, 8, 16), (512, 8, 16), (8, 16, 32), (8, 32, 64)]
+    ]
     show("Peak memory of a wayback step", ["sum of boundaries", "segment", "MiB"], rows)
     rows = (
-        (name, step_memory(layout), " ".join(f"{recall(layout, flags.episodes, s):.3f}" for s in range(flags.seeds)))
-        for name, layout in CONTENDERS.items()
+        (name, memory(values), " ".join(f"{recall(values, seed):.3f}" for seed in range(flags.seeds)))
+        for name, values in CONTENDERS.items()
     )
-    show(
-        f"Recall of one of {KEYS} keys after {EPISODE - SHOWN} steps of other keys",
-        ["model", "MiB", "recall, by seed"],
-        rows,
-    )
+    title = f"Recall of one of {KEYS} keys after {EPISODE - SHOWN} steps of other keys"
+    show(title, ["model", "MiB", "recall, by seed"], rows)
 
 
 if __name__ == "__main__":

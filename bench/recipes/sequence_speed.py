@@ -1,5 +1,7 @@
 """Milliseconds for a training step of each recurrent model, beside hand loops on the same model at the same precision.
 
+All use AdamW.
+
 python -m bench.recipes.sequence_speed
 """
 
@@ -40,14 +42,14 @@ def recipe(task, count):
 
 
 class TorchLSTM(nn.Module):
-    """The same model on nn.LSTM. `narrow` gives it the cheaper input of one feature for each class."""
+    """The same model on nn.LSTM. An input network becomes an embedding: `narrow` keeps that to the classes' count."""
 
     def __init__(self, task, narrow):
         super().__init__()
         (width,), (io,) = task.settings.widths, task.settings.io_sizes
-        self.embedding = nn.Embedding(CLASSES, CLASSES if narrow else io)
+        self.embedding = nn.Embedding(CLASSES, task.settings.embedding or (CLASSES if narrow else io))
         self.lstm = nn.LSTM(self.embedding.embedding_dim, width)
-        self.decoder = nn.Sequential(nn.Linear(width, io), nn.ELU(), nn.Linear(io, CLASSES))
+        self.decoder = nn.Sequential(nn.Linear(width, io), task.model().decoder[1], nn.Linear(io, CLASSES))
 
     def forward(self, segment, state):
         outputs, state = self.lstm(self.embedding(segment[:, :-1].T), state)
@@ -81,7 +83,11 @@ def plain(task, count, batched):
 
 
 def race(values, count, rounds):
-    task = Task(Train(**values | {"dropout": 0, "norm_penalty": 0}), Alphabet(range(CLASSES)), is_audio=False)
+    task = Task(
+        Train(**values | {"dropout": 0, "norm_penalty": 0, "optimizer": "adamw"}),
+        Alphabet(range(CLASSES)),
+        is_audio=False,
+    )
     peer = torch_lstm if task.model().core.fusable else plain
     contenders = {"recipe": partial(recipe, task, count)}
     contenders |= {str(harder): partial(peer, task, count, harder) for harder in (False, True)}

@@ -120,7 +120,7 @@ def test_training_mistakes_leave_nothing(capsys, content, flags, message):
         {"precision": "bf16"},
         {"cell": "gru", "widths": [8, 8], "vskip": True, "chunk_size": 2, "io_sizes": [], "schedule": "plateau"},
         {"periods": [1, 2], "boundaries": [1, 64], "carry": False},
-        {"cell": "mingru", "widths": [8, 8]},
+        {"cell": "mingru", "widths": [8, 8], "optimizer": "adamw", "embedding": None},
     ],
 )
 def test_an_interrupted_run_ends_the_same(text, shape):
@@ -142,6 +142,17 @@ def test_an_interrupted_run_ends_the_same(text, shape):
     torch.testing.assert_close(broken.weights(raw=True), whole.weights(raw=True), rtol=0, atol=0)
 
 
+def test_a_continued_run_keeps_the_defaults_that_it_began_with(text):
+    former = {name: value for name, value in Train.FORMER_DEFAULTS.items() if name not in ("steps", *SMALL)}
+    sequence.train(Train(**SMALL | former, data=text, run=Path("run"), schedule="constant", steps=1))
+    flags = "--widths 16 --io-sizes 16 --precision fp32 --schedule constant --quiet --data text.txt --run run"
+    assert main(["sequence", "train", *flags.split(), "--steps", "2"]) == 0
+    kept = Train.of(treadle.open("run"))
+    assert (kept.steps, kept.optimizer, kept.embedding, kept.rate, kept.boundaries) == (2, "adamw", None, 0.008, [8])
+    assert main(["sequence", "train", *flags.split(), "--steps", "1", "--restart"]) == 0
+    assert Train.of(treadle.open("run")).optimizer == "soap"
+
+
 def test_the_rate_falls_when_validation_stalls(text):
     keywords = {"schedule": "plateau", "rate": 0.5, "average": None, "steps": 8, "validate": 1, "log": 1}
     rows = sequence.train(Train(**SMALL, data=text, run=Path("run"), **keywords)).history
@@ -157,7 +168,7 @@ def test_the_rate_falls_when_validation_stalls(text):
 
 def test_an_overfitted_run_is_tested_and_sampled_at_its_best(text, capsys):
     keywords = {"schedule": "constant", "rate": 0.5, "average": None, "steps": 6, "validate": 1}
-    run = sequence.train(Train(**SMALL, data=text, run=Path("run"), **keywords))
+    run = sequence.train(Train(**Train.FORMER_DEFAULTS | SMALL | keywords, data=text, run=Path("run")))
     task = Task.of(run)
     test = training.scored_data(task.settings, corpus.load(text, 1).examples("test"), "test")
     losses, samples = [], []
@@ -237,6 +248,7 @@ def test_audio_from_end_to_end(capsys, monkeypatch):
 
 def test_a_run_whose_scores_are_never_finite_says_so():
     unbounded = "--widths 8 8 --cell residual --activation elu --vskip --io-sizes 8 --batch-size 8 --precision fp32"
+    unbounded += " --embedding null --io-activation elu --boundaries 32"
     assert main(["sequence", "train", *unbounded.split(), "--steps", "1", "--run", "run", "--quiet"]) == 0
     assert treadle.open("run").metrics["valid/loss"] is None
     assert "no validation score was finite" in Path("run/log.txt").read_text()

@@ -164,7 +164,7 @@ def test_pieces_keep_each_target_and_its_context(sizes, rows, shortest, overlap)
 
 @pytest.mark.parametrize("sizes", [[20_000] * 3, [100_000] + [700] * 39])
 def test_files_of_any_number_and_length_fill_the_batches(sizes):
-    source = training.training_data(Train(), [np.zeros(size, np.uint8) for size in sizes])
+    source = training.training_data(Train(batch_size=32, boundaries=[32]), [np.zeros(n, np.uint8) for n in sizes])
     counts = [count for _, count in source.read(Reading(batch_size=32, training=True, shuffle=True), 0, 0)]
     assert sum(counts) == sum(sizes) - len(sizes)
     assert np.mean(counts) > 0.6 * 32 * 32

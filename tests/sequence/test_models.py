@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.recipes.sequence_memory import peak_bytes
+from bench.recipes.sequence_memory import CONTENDERS, peak_bytes, recall
 from bench.recipes.sequence_plain import Plain
 from treadle import UsageError
 from treadle.recipes.sequence.cells import CELLS
@@ -77,6 +77,7 @@ def shapes(draw):
         "activation": draw(st.sampled_from(["tanh", "elu", "identity"])),
         "vskip": draw(st.booleans()),
         "chunk": draw(st.integers(1, 3)),
+        "embedding": draw(st.sampled_from([None, 3, 6])),
         "io_sizes": draw(st.sampled_from([[], [3], [3, 6]])),
         "boundaries": sorted(draw(st.lists(st.integers(1, 3), min_size=depth, max_size=depth))),
     }
@@ -158,6 +159,10 @@ def test_memory_follows_the_boundaries_and_not_the_segment():
     short = peak(4, 8)
     assert peak(32, 8) < 1.05 * short
     assert peak(4, 32) > 3 * short
+
+
+def test_wayback_recalls_a_key_from_beyond_its_bottom_layers_reach():
+    assert recall(next(iter(CONTENDERS.values())), seed=1) > 0.95
 
 
 def test_first_weights():

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.recipes.sequence.affine import Affine
-from treadle.recipes.sequence.cells import ACTIVATIONS, CELLS
+from treadle.recipes.sequence.cells import ACTIVATIONS, CELLS, Tensors
 from treadle.recipes.sequence.layout import Layout
 from treadle.recipes.sequence.scan import Scan
 from treadle.recipes.sequence.unroll import Layer, State, Unroll, Unrolling
@@ -66,9 +67,9 @@ class Core(nn.Module):
             state = 0, tuple(zeros)
         with torch.autocast(device, enabled=False):
             if self.fusable:
-                return _fused_lstm(weights, inputs, state, dtype)
+                return _by_layer(_fused_lstm, weights, inputs, state, dtype)
             if self.scannable:
-                return _scanned_mingru(weights, inputs, state, dtype, self.activation.apply)
+                return _by_layer(partial(_scanned_mingru, self.activation.apply), weights, inputs, state, dtype)
             with torch.no_grad():
                 layers = self.layers(weights, dtype, rows)
             cuts = self.layout.cuts if torch.is_grad_enabled() else [2**63] * len(layers)
@@ -103,32 +104,36 @@ class Core(nn.Module):
         return Layer(self.cell(maps, self.activation), restart, sources, slower)
 
 
-def _scanned_mingru(
-    weights: Weights, inputs: Tensor, state: State, dtype: torch.dtype, phi: Callable[[Tensor], Tensor]
+def _by_layer(
+    layer: Callable[..., tuple[Tensor, Tensors]], weights: Weights, inputs: Tensor, state: State, dtype: torch.dtype
 ) -> tuple[Tensor, State]:
-    """In a plain stack, a layer's gates are known for all steps at once. Only the matrix product is in `dtype`."""
-    x, outputs = inputs.mT, []
-    for ((weight, bias),), (old,) in zip(weights, state[1], strict=True):
-        g, z = F.linear(x.to(dtype), weight.to(dtype), bias.to(dtype)).to(inputs.dtype).chunk(2, dim=2)
-        z = z.sigmoid()
-        x = Scan.apply(1 - z, z * phi(g), old.T)
-        outputs.append(x)
-    return torch.cat(outputs, dim=2).mT, (
-        0,
-        tuple((h[-1].detach().T.clone(memory_format=torch.contiguous_format),) for h in outputs),
-    )
-
-
-def _fused_lstm(weights: Weights, inputs: Tensor, state: State, dtype: torch.dtype) -> tuple[Tensor, State]:
-    """A plain stack of tanh LSTMs is what torch's own kernel computes."""
-    x, outputs, finals = inputs.mT.to(dtype).contiguous(), [], []
+    """In a plain stack, each `layer` takes all the steps before the next begins. Its tensors have features last."""
+    x, outputs, finals = inputs.mT, [], []
     for ((weight, bias),), old in zip(weights, state[1], strict=True):
-        own, read = weight.to(dtype).tensor_split((len(old[0]),), dim=1)
-        packed = [read.contiguous(), own.contiguous(), bias.to(dtype), torch.zeros_like(bias, dtype=dtype)]
-        start = [part.T[None].to(dtype).contiguous() for part in old]
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "RNN module weights")  # they are cast, and so copied, at each call anyway
-            x, *final = torch.lstm(x, start, packed, True, 1, 0.0, torch.is_grad_enabled(), False, False)
+        x, final = layer(x.to(dtype).contiguous(), weight.to(dtype), bias.to(dtype), tuple(part.T for part in old))
         outputs.append(x)
-        finals.append(tuple(part[0].T.detach().to(inputs.dtype).contiguous() for part in final))
+        finals.append(
+            tuple(part.detach().T.to(inputs.dtype).clone(memory_format=torch.contiguous_format) for part in final)
+        )
     return torch.cat(outputs, dim=2).mT, (0, tuple(finals))
+
+
+def _scanned_mingru(
+    phi: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor, bias: Tensor, old: Tensors
+) -> tuple[Tensor, Tensors]:
+    """The gates are known for all steps at once. The scan has the state's precision."""
+    g, z = F.linear(x, weight, bias).to(old[0].dtype).chunk(2, dim=2)
+    z = z.sigmoid()
+    h = Scan.apply(1 - z, z * phi(g), old[0])
+    return h, (h[-1],)
+
+
+def _fused_lstm(x: Tensor, weight: Tensor, bias: Tensor, old: Tensors) -> tuple[Tensor, Tensors]:
+    """A tanh LSTM is what torch's own kernel computes."""
+    own, read = weight.tensor_split((old[0].shape[1],), dim=1)
+    packed = [read.contiguous(), own.contiguous(), bias, torch.zeros_like(bias)]
+    start = [part[None].to(x.dtype).contiguous() for part in old]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights")  # they are cast, and so copied, at each call anyway
+        h, *final = torch.lstm(x, start, packed, True, 1, 0.0, torch.is_grad_enabled(), False, False)
+    return h, tuple(part[0] for part in final)

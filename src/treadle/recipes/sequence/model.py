@@ -15,8 +15,16 @@ ENCODED_AT_ONCE = 16
 """Steps before the cut are encoded in blocks, so that memory does not grow with their number."""
 
 
-def mlp(*sizes: int) -> nn.Sequential:
-    return nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (linear(*pair), nn.ELU())))
+def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
+    kind = {"elu": nn.ELU, "gelu": nn.GELU}[activation]
+    return nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (linear(*pair), kind())))
+
+
+def embed(classes: int, chunk: int, features: int) -> nn.Linear:
+    """Of a one-hot chunk: the sum of its elements' vectors, with unit variance as in `nn.Embedding`."""
+    layer = nn.Linear(classes * chunk, features, bias=False)
+    nn.init.normal_(layer.weight, std=chunk**-0.5)
+    return layer
 
 
 class Model(nn.Module):
@@ -30,6 +38,8 @@ class Model(nn.Module):
         cell: str = "lstm",
         activation: str = "tanh",
         io_sizes: Sequence[int] = (),
+        io_activation: str = "elu",
+        embedding: int | None = None,
         chunk: int = 1,
         dropout: float = 0.0,
     ) -> None:
@@ -37,9 +47,9 @@ class Model(nn.Module):
         self.classes, self.layout, self.chunk, self.dropout = classes, layout, chunk, dropout
         inward = [classes * chunk, *io_sizes]
         outward = [sum(layout.widths) + (classes * chunk if chunk > 1 else 0), *io_sizes]
-        self.encoder = mlp(*inward)
-        self.core = Core(layout, inward[-1], cell, activation)
-        self.decoder = mlp(*outward).append(linear(outward[-1], classes))
+        self.encoder = embed(classes, chunk, embedding) if embedding else mlp(inward, io_activation)
+        self.core = Core(layout, embedding or inward[-1], cell, activation)
+        self.decoder = mlp(outward, io_activation).append(linear(outward[-1], classes))
 
     def forward(self, segment: Tensor, state: State | None = None) -> tuple[Tensor, State]:
         """Logits, (rows, targets, classes), for the segment's last elements, and the final state.

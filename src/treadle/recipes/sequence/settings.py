@@ -12,15 +12,29 @@ from treadle.recipes.training import Training, no_flag
 
 BUILT_IN = "python"
 MAX_RATE, MAX_LENGTH, MAX_WIDTH = 384_000, 10**8, 16_384
+AS_ORIGINAL = {"optimizer": "adamw", "embedding": None, "io_activation": "elu"}
+"""As in the original wayback, and in runs that were stored before these were settings."""
 
 
 @dataclass(kw_only=True)
 class Train(Training):
     NAMES: ClassVar = (BUILT_IN,)
     TEST_WEIGHTS: ClassVar = "best"
+    FORMER_DEFAULTS: ClassVar = {
+        **AS_ORIGINAL,
+        "steps": 8000,
+        "batch_size": 32,
+        "widths": [384],
+        "boundaries": [32],
+        "dropout": 0.1,
+        "rate": 0.008,
+        "beta2": 0.99,
+        "weight_decay": 0.15,
+    }
     PRESETS: ClassVar = {
-        "wayback": {"widths": [256], "periods": [1, 4, 4], "boundaries": [32, 16, 8]},
+        "wayback": {"widths": [256], "periods": [1, 4, 4], "boundaries": [32, 16, 8], "batch_size": 32},
         "large": {
+            **AS_ORIGINAL,
             "widths": [1000],
             "io_sizes": [512],
             "boundaries": [100],
@@ -39,8 +53,8 @@ class Train(Training):
 
     data: str = BUILT_IN
     """A text file, a sound file, or a folder of either kind. By default the text of Python's own help."""
-    steps: int | None = 8000
-    batch_size: int = 32
+    steps: int | None = 3000
+    batch_size: int = 96
     """Rows read side by side, over all ranks together."""
     micro_batch_size: None = no_flag(None)  # the hidden state belongs to a whole batch
     drop_last: bool = no_flag(False)
@@ -55,28 +69,34 @@ class Train(Training):
     """The recurrent cell. A plain stack of mingru takes all of a segment's steps at once, by a parallel scan."""
     activation: Literal["tanh", "elu", "identity"] = "tanh"
     """The cell's activation."""
-    widths: list[int] = field(default_factory=lambda: [384])
+    widths: list[int] = field(default_factory=lambda: [352])
     """Units in each layer, from the bottom. With --periods, one number serves for all."""
     periods: list[int] = field(default_factory=list)
     """Makes a wayback model: each layer updates once in this many updates of the layer below. The first is 1."""
-    boundaries: list[int] = field(default_factory=lambda: [32])
+    boundaries: list[int] = field(default_factory=lambda: [20])
     """How many of its own updates each layer backpropagates through. A stack uses the largest."""
     vskip: bool = False
     """Let each layer read all the others."""
     carry: bool = True
     """If false, a wayback layer's state is made anew from the layer above whenever that updates."""
     io_sizes: list[int] = field(default_factory=lambda: [256])
-    """Hidden sizes of the input network and of the output network."""
+    """Hidden sizes of the output network."""
+    io_activation: Literal["gelu", "elu"] = "gelu"
+    """The activation of those hidden layers."""
+    embedding: int | None = 64
+    """Features of the input's embedding. With null, there is an input network of --io-sizes in its place."""
     chunk_size: int = 1
     """Elements that the model reads at each step."""
-    dropout: float = 0.1
+    dropout: float = 0.05
     """Dropout before the output network."""
-    rate: float = 0.008
-    """AdamW's peak learning rate."""
-    beta2: float = 0.99
-    """Decay of AdamW's second moment."""
-    weight_decay: float = 0.15
-    """AdamW's decoupled decay, on matrices."""
+    optimizer: Literal["soap", "adamw"] = "soap"
+    """SOAP is AdamW in the eigenbasis of each matrix's inputs, and needs fewer steps. AdamW wants half its rate."""
+    rate: float = 0.018
+    """The peak learning rate."""
+    beta2: float = 0.97
+    """Decay of the optimizer's second moment."""
+    weight_decay: float = 0.13
+    """Decoupled decay, on matrices."""
     norm_penalty: float = 0.0
     """Adds this multiple of the gradient of each matrix's norm, before clipping."""
     schedule: Literal["linear", "plateau", "constant"] = "linear"
@@ -98,6 +118,7 @@ class Train(Training):
         self.at_least(0, "dropout", "rate", "beta2", "weight_decay", "norm_penalty", "decay_patience", "sample_every")
         self.below(1, "dropout", "beta2")
         self.within(1, MAX_RATE, "sample_rate")
+        self.within(1, MAX_WIDTH, "embedding")
         if min(self.io_sizes, default=1) < 1:
             raise UsageError(f"--io-sizes must be numbers from 1, or [] for none, not {self.io_sizes}")
         if (widest := max([*self.widths, *self.io_sizes], default=1)) > MAX_WIDTH:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import treadle
 from treadle.recipes.sequence.alphabet import Alphabet
 from treadle.recipes.sequence.model import Model
-from treadle.recipes.sequence.settings import Train
+from treadle.recipes.sequence.settings import AS_ORIGINAL, Train
 from treadle.recipes.training import saved
 
 RECIPE = "sequence train"
@@ -26,6 +26,9 @@ class Task:
 
     def keywords(self) -> dict[str, Any]:
         keywords = self.settings.keywords(RECIPE)
+        for name, value in AS_ORIGINAL.items():
+            if keywords["config"][name] == value:  # earlier runs' configs lack it, and would count as changed
+                del keywords["config"][name]
         keywords["config"] |= {"symbols": self.alphabet.symbols.decode("latin-1"), "audio": self.is_audio}
         return keywords
 
@@ -36,6 +39,8 @@ class Task:
             cell=self.settings.cell,
             activation=self.settings.activation,
             io_sizes=self.settings.io_sizes,
+            io_activation=self.settings.io_activation,
+            embedding=self.settings.embedding,
             chunk=self.settings.chunk_size,
             dropout=self.settings.dropout,
         )

@@ -14,6 +14,7 @@ from treadle.recipes.sequence import audio, corpus, sampling
 from treadle.recipes.sequence.alphabet import Alphabet
 from treadle.recipes.sequence.model import Model
 from treadle.recipes.sequence.settings import Train
+from treadle.recipes.sequence.soap import Soap
 from treadle.recipes.sequence.task import Task
 from treadle.recipes.training import is_run
 
@@ -46,6 +47,8 @@ def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
     schedule = schedules[settings.schedule]
     with treadle.Loop(data, state=state, score=loss, valid=valid, schedule=schedule, hooks=hooks, **keywords) as loop:
         loop.say(found.summary(task.alphabet))
+        if isinstance(optimizer, Soap) and loop.precision == "bf16":
+            optimizer.dtype = torch.bfloat16
         for step in loop:
             step.log(step.update(optimizer, loss))
             if settings.sample_every and step.number % settings.sample_every == 0 and loop.rank == 0:
@@ -127,7 +130,8 @@ def make_optimizer(settings: Train, model: Model) -> torch.optim.Optimizer:
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=settings.rate, betas=(0.9, settings.beta2), fused=True)
+    kind = Soap if settings.optimizer == "soap" else partial(torch.optim.AdamW, fused=True)
+    return kind(groups, lr=settings.rate, betas=(0.9, settings.beta2))
 
 
 def make_loss(task: Task, state: dict[str, Any]) -> Callable[[Model, Any], dict[str, Any]]:
