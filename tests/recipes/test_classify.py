@@ -287,6 +287,8 @@ def test_a_run_keeps_the_model_that_an_earlier_release_chose_for_photos():
     kept, new = treadle.open("r"), treadle.open("new")
     assert (kept.step, kept.config["model"], kept.config["smoothing"]) == (4, "photo", 0.1)
     assert (new.config["model"], new.config["smoothing"]) == ("deep", 0.2)
+    run_command(f"{SMALL} --data data --steps 1 --run tuned --init r")
+    assert treadle.open("tuned").config["model"] == "photo"
 
 
 def test_flips_follow_the_evidence_and_the_run_says_so(colours):

@@ -153,6 +153,35 @@ def test_a_continued_run_keeps_the_defaults_that_it_began_with(text):
     assert Train.of(treadle.open("run")).optimizer == "soap"
 
 
+def test_python_keeps_the_defaults_that_it_left_out_and_no_others(text):
+    given = SMALL | {"data": text, "run": Path("run"), "schedule": "constant"}
+    first = sequence.train(Train(**given, optimizer="adamw", embedding=None, rate=0.008, steps=1))
+    assert (first.config["optimizer"], first.config["embedding"]) == ("adamw", None)
+    kept = Train.of(sequence.train(Train(**given, steps=2)))
+    assert (kept.steps, kept.optimizer, kept.embedding, kept.rate) == (2, "adamw", None, 0.008)
+    with pytest.raises(treadle.Changed, match="rate"):
+        sequence.train(Train(**given, steps=3, rate=Train.rate))
+
+
+def test_a_run_keeps_its_limit_in_epochs(text):
+    command = ["sequence", "train", *FLAGS, "--batch-size", "2", "--data", text, "--run", "run"]
+    assert main([*command, "--epochs", "1"]) == 0
+    steps = treadle.open("run").step
+    assert main(command) == 0
+    assert treadle.open("run").step == steps
+
+
+@pytest.mark.parametrize("whole_run", [True, False])
+def test_init_brings_the_shape_of_its_model(text, whole_run):
+    first = sequence.train(Train(**Train.FORMER_DEFAULTS | SMALL | {"steps": 1}, data=text, run=Path("first")))
+    init = first.path if whole_run else max((first.path / "checkpoints").glob("step-*"))
+    flags = ["--io-sizes", "16", "--data", text, "--run", "run", "--steps", "1", "--rate", "0", "--quiet"]
+    assert main(["sequence", "train", *flags, "--init", str(init)]) == 0
+    taken = Train.of(run := treadle.open("run"))
+    assert (taken.widths, taken.embedding, taken.io_activation, taken.optimizer) == ([16], None, "elu", "soap")
+    torch.testing.assert_close(run.weights(raw=True), first.weights())
+
+
 def test_the_rate_falls_when_validation_stalls(text):
     keywords = {"schedule": "plateau", "rate": 0.5, "average": None, "steps": 8, "validate": 1, "log": 1}
     rows = sequence.train(Train(**SMALL, data=text, run=Path("run"), **keywords)).history

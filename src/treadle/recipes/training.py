@@ -42,6 +42,8 @@ class Training(Bounded):
     """Values of those settings that are built in, and never taken for a path."""
     FORMER_DEFAULTS: ClassVar[dict[str, Any]] = {}
     """Defaults that have changed. A continued run keeps its own values of them, or these where it stored none."""
+    FROM_INIT: ClassVar[tuple[str, ...]] = ()
+    """Those of them that shape the model. A new run takes them from the run whose weights it starts from."""
     TEST_WEIGHTS: ClassVar[str] = "last"
     """Or "best": those that the recipe's test scores are of, for the report to say."""
 
@@ -187,10 +189,16 @@ class Training(Bounded):
 
 
 def continued_run(given: Mapping[str, Any]) -> Path | None:
-    own, fork = None if given.get("restart") or given.get("dry_run") else given.get("run"), given.get("fork")
+    own, fork = (Path(place) if (place := given.get(name)) else None for name in ("run", "fork"))
+    own = None if given.get("restart") or given.get("dry_run") else own
     places = [own, fork, fork.resolve().parent.parent if fork and (fork / "manifest.json").is_file() else None]
     places += [fork.parent.parent] if fork and is_url(fork) and fork.parent.name == "checkpoints" else []
     return next((place for place in places if place and is_run(place)), None)
+
+
+def run_of_weights(init: Path | None) -> Path | None:
+    """The run that `init` is, or is a checkpoint of."""
+    return continued_run({"fork": Path(init)}) if init else None
 
 
 def is_run(place: Path) -> bool:
@@ -201,22 +209,28 @@ def is_run(place: Path) -> bool:
 
 
 def forked_settings(cls: type, *layers: Mapping[str, Any]) -> dict[str, Any]:
-    """What lies under these layers of settings: for a fork, its parent's, and once it exists, its own.
-
-    Any other continued run keeps its values of the defaults that have changed.
-    """
+    """What lies under these layers of settings: for a fork, its parent's, and once it exists, its own."""
     given = {name: value for layer in layers for name, value in layer.items()}
-    former = getattr(cls, "FORMER_DEFAULTS", {})
-    if not (given.get("fork") or former) or not (place := continued_run(given)):
-        return {}
+    if not given.get("fork") or not (place := continued_run(given)):
+        return kept_defaults(cls, given)
     run = treadle.open(place)
-    if not given.get("fork"):
-        is_own = "settings" in run.notes and run.notes["settings"].keys() <= options(cls).keys()
-        return {name: value for name, value in stored_settings(cls, run).items() if name in former} if is_own else {}
     name, values = saved(run)
     if strange := [key for key in values if key not in options(cls) and not is_section(cls, key)]:
         raise treadle.UsageError(f"{place} is a run of treadle {name}, and this command has no {strange[0]}")
     return stored_settings(cls, run)
+
+
+def kept_defaults(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """For the defaults that have changed, the values of the run that is continued, or else started from."""
+    if not (names := getattr(cls, "FORMER_DEFAULTS", ())):
+        return {}
+    if not (place := continued_run(given)):
+        place, names = run_of_weights(given.get("init")), getattr(cls, "FROM_INIT", ())
+    if not place:
+        return {}
+    run = treadle.open(place)
+    is_own = "settings" in run.notes and run.notes["settings"].keys() <= options(cls).keys()
+    return {name: value for name, value in stored_settings(cls, run).items() if name in names} if is_own else {}
 
 
 def stored_settings(cls: type, run: "Run") -> dict[str, Any]:

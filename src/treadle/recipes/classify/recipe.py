@@ -1,5 +1,6 @@
 """`treadle classify`: the choice between its two ways to train, and what a finished run is rebuilt from."""
 
+from dataclasses import replace
 from typing import Any
 
 import treadle
@@ -8,14 +9,14 @@ from treadle.recipes.classify import scratch
 from treadle.recipes.classify.model import Classifier, new_net
 from treadle.recipes.classify.scores import batch_size_for, score
 from treadle.recipes.classify.settings import Classify
-from treadle.recipes.training import saved
+from treadle.recipes.training import run_of_weights, saved
 
 
 def train(settings: Classify) -> "treadle.Run":
     earlier = treadle.open(place) if (place := settings.continued()) else None
     settings = settings.as_chosen_in(earlier) if earlier else settings
     if not settings.pretrained:
-        return scratch.train(settings)
+        return scratch.train(_with_model_of_init(settings))
     if earlier and earlier.checkpoints and saved(earlier)[1].get("fine_tune") is False and settings.fine_tune:
         raise treadle.UsageError(
             f"{earlier.path} ended with a head alone. To fine-tune it, give --init {earlier.path} and another --run, "
@@ -24,6 +25,15 @@ def train(settings: Classify) -> "treadle.Run":
     from treadle.recipes.classify import transfer  # which needs Transformers
 
     return transfer.train(settings, has_weights=bool(settings.init or (earlier and earlier.checkpoints)))
+
+
+def _with_model_of_init(settings: Classify) -> Classify:
+    """Weights fit the network that auto stood for when they were trained."""
+    if settings.model == "auto" and (place := run_of_weights(settings.init)):
+        match treadle.open(place).notes:
+            case {"recipe": "classify", "settings": {"model": "fast" | "photo" | "deep" as model}}:
+                return replace(settings, model=model)
+    return settings
 
 
 def rebuild(run: "treadle.Run") -> tuple[Classify, Classifier]:

@@ -1,14 +1,15 @@
 """The settings of `treadle sequence train` and `treadle sequence sample`."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from treadle import UsageError
 from treadle.recipes.bounds import Bounded
 from treadle.recipes.sequence.layout import Layout
-from treadle.recipes.training import Training, no_flag
+from treadle.recipes.settings import options
+from treadle.recipes.training import Training, kept_defaults, no_flag
 
 BUILT_IN = "python"
 MAX_RATE, MAX_LENGTH, MAX_WIDTH = 384_000, 10**8, 16_384
@@ -23,6 +24,7 @@ class Train(Training):
     FORMER_DEFAULTS: ClassVar = {
         **AS_ORIGINAL,
         "steps": 8000,
+        "epochs": None,  # a run's limit is either
         "batch_size": 32,
         "widths": [384],
         "boundaries": [32],
@@ -31,6 +33,7 @@ class Train(Training):
         "beta2": 0.99,
         "weight_decay": 0.15,
     }
+    FROM_INIT: ClassVar = ("widths", "embedding", "io_activation")
     PRESETS: ClassVar = {
         "wayback": {"widths": [256], "periods": [1, 4, 4], "boundaries": [32, 16, 8], "batch_size": 32},
         "large": {
@@ -112,6 +115,12 @@ class Train(Training):
     sample_every: int = field(default=1000, compare=False)
     """Steps between the samples in the report. With 0, there are none."""
 
+    def __new__(cls, **given: Any) -> Self:
+        """Notes the keywords, since `__init__` cannot tell a default from the same value given."""
+        settings = super().__new__(cls)
+        vars(settings)["_given"] = {*given, "epochs"} if "steps" in given else set(given)
+        return settings
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.at_least(1, "chunk_size", "valid_segments")
@@ -126,6 +135,13 @@ class Train(Training):
         if self.accumulate > 1:
             raise UsageError("--accumulate cannot be used with carried state: raise --batch-size instead")
         self.layout()
+
+    def with_kept_defaults(self) -> Self:
+        """What a Python caller left out is filled in as on the command line."""
+        known, values = options(type(self)), vars(self)
+        unset = {name for name in known.keys() - values["_given"] if values[name] == known[name].default}
+        kept = kept_defaults(type(self), values) if unset else {}
+        return replace(self, **{name: value for name, value in kept.items() if name in unset})
 
     def layout(self) -> Layout:
         return Layout(self.widths, self.boundaries, self.periods, vskip=self.vskip, carry=self.carry)

@@ -26,8 +26,9 @@ class Task:
 
     def keywords(self) -> dict[str, Any]:
         keywords = self.settings.keywords(RECIPE)
+        earlier = treadle.open(place).config if (place := self.settings.continued()) else keywords["config"]
         for name, value in AS_ORIGINAL.items():
-            if keywords["config"][name] == value:  # earlier runs' configs lack it, and would count as changed
+            if name not in earlier and keywords["config"][name] == value:  # it would count as a change
                 del keywords["config"][name]
         keywords["config"] |= {"symbols": self.alphabet.symbols.decode("latin-1"), "audio": self.is_audio}
         return keywords

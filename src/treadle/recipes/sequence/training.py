@@ -27,6 +27,7 @@ SHOWN_TEXT, SHOWN_FRAMES, SHOWN_TEMPERATURE = 300, 2000, 0.8
 
 
 def train(settings: Train, hooks: Sequence[Any] = ()) -> "treadle.Run":
+    settings = settings.with_kept_defaults()
     found = corpus.load(settings.data, settings.sample_rate, returns=models_returns(settings))
     data = training_data(settings, found.examples("train"))
     valid = scored_data(settings, found.examples("valid"), "validation", settings.valid_segments)
