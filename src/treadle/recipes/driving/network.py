@@ -10,7 +10,7 @@ import treadle
 from treadle.recipes.driving.episodes import COMMANDS, CONTROLS, STOPS
 from treadle.recipes.driving.pictures import CLASSES
 from treadle.recipes.driving.settings import ROWS, Driving
-from treadle.recipes.driving.trunks import BLOCKS, ConvTrunk, ResNet, dense
+from treadle.recipes.driving.trunks import BLOCKS, ResNet, conv_shapes, dense, small_trunk, with_maps
 from treadle.recipes.training import saved
 
 
@@ -53,6 +53,7 @@ class Driver(nn.Module):
         self.sizes = [p, s, i]
         self.rows = ROWS if {settings.trunk, settings.intention_trunk} & BLOCKS.keys() else settings.rows
         self.perception = _trunk(settings, settings.trunk, self.rows, p + i * self.shared)
+        self.map_shapes = conv_shapes(self.rows, settings.conv)[1:] if settings.trunk == "conv" else []
         self.speed = dense(1, settings.speed_fc)
         self.intention: nn.Module
         if self.kind == "squeeze":
@@ -69,9 +70,7 @@ class Driver(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> Outputs:
         x = planes(batch["picture"][:, : self.rows])
-        perceived, maps = (
-            self.perception.with_maps(x) if isinstance(self.perception, ConvTrunk) else (self.perception(x), ())
-        )
+        perceived, maps = with_maps(self.perception, x)
         seen = [perceived]
         if self.shared:
             seen = list(seen[0].split(self.sizes[::2], 1))
@@ -83,10 +82,6 @@ class Driver(nn.Module):
         speed = self.speed_head(self.join2(torch.cat(seen, 1))).squeeze(1)
         return Outputs(branches.float(), speed.float(), tuple(each.float() for each in embeddings), maps)
 
-    @property
-    def map_shapes(self) -> tuple[tuple[int, int, int], ...]:
-        return self.perception.map_shapes if isinstance(self.perception, ConvTrunk) else ()
-
     def load_pretrained(self, source: str) -> None:
         if not (trunks := [part for part in self.children() if isinstance(part, ResNet)]):
             raise treadle.UsageError("--pretrained needs --trunk resnet18 or resnet34")
@@ -97,7 +92,7 @@ class Driver(nn.Module):
 def _trunk(settings: Driving, name: str, rows: int, features: int) -> nn.Module:
     inputs = CLASSES if settings.sensor == "mask" else 3
     if name == "conv":
-        return ConvTrunk(inputs, rows, settings.conv, settings.conv_fc, features)
+        return small_trunk(inputs, rows, settings.conv, settings.conv_fc, features)
     return ResNet(name, inputs, features)
 
 

@@ -1,5 +1,6 @@
 """The networks that read a picture: ResNets, which can start from ImageNet, and the small one."""
 
+import math
 import re
 from itertools import pairwise
 from pathlib import Path
@@ -32,31 +33,37 @@ def dense(inputs: int, layers: Layers, outputs: int | None = None) -> nn.Sequent
     return parts if outputs is None else parts.append(linear(layers.neurons[-1], outputs))
 
 
-class ConvTrunk(nn.Sequential):
-    def __init__(self, inputs: int, rows: int, conv: Convolutions, layers: Layers, features: int) -> None:
-        super().__init__()
-        width, height, shapes = SIZE[0], rows, []
-        for channels, kernel, stride, dropout in zip(
-            conv.channels, conv.kernels, conv.strides, conv.dropouts, strict=True
-        ):
-            self.extend([nn.Conv2d(inputs, channels, kernel, stride), nn.BatchNorm2d(channels)])
-            self.extend([nn.Dropout2d(dropout), nn.ReLU(inplace=True)])
-            inputs, width, height = channels, (width - kernel) // stride + 1, (height - kernel) // stride + 1
-            if height < 1:
-                raise UsageError(f"the conv trunk's kernels and strides leave nothing of a picture of 200x{rows}")
-            shapes.append((channels, height, width))
-        ending = Layers([*layers.neurons[:-1], features], layers.dropouts)
-        self.extend([nn.Flatten(), dense(inputs * width * height, ending)])
-        self.map_shapes = tuple(shapes[1:])
+def conv_shapes(rows: int, conv: Convolutions) -> list[tuple[int, int, int]]:
+    """The channels, height and width that each convolution gives."""
+    width, height, shapes = SIZE[0], rows, []
+    for channels, kernel, stride in zip(conv.channels, conv.kernels, conv.strides, strict=True):
+        width, height = (width - kernel) // stride + 1, (height - kernel) // stride + 1
+        if height < 1:
+            raise UsageError(f"the conv trunk's kernels and strides leave nothing of a picture of 200x{rows}")
+        shapes.append((channels, height, width))
+    return shapes
 
-    def with_maps(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The first map is left out: it is large, and too near to the input for masks and frames to share."""
-        maps = []
-        for part in self:
-            x = part(x)
-            if isinstance(part, nn.ReLU):
-                maps.append(x)
-        return x, tuple(maps[1:])
+
+def small_trunk(inputs: int, rows: int, conv: Convolutions, layers: Layers, features: int) -> nn.Sequential:
+    parts, flat = nn.Sequential(), math.prod(conv_shapes(rows, conv)[-1])
+    for channels, kernel, stride, dropout in zip(conv.channels, conv.kernels, conv.strides, conv.dropouts, strict=True):
+        parts.extend([nn.Conv2d(inputs, channels, kernel, stride), nn.BatchNorm2d(channels)])
+        parts.extend([nn.Dropout2d(dropout), nn.ReLU(inplace=True)])
+        inputs = channels
+    ending = Layers([*layers.neurons[:-1], features], layers.dropouts)
+    return parts.extend([nn.Flatten(), dense(flat, ending)])
+
+
+def with_maps(trunk: nn.Module, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The output, and a small trunk's maps. The first is too near to the input for masks and frames to share it."""
+    if not isinstance(trunk, nn.Sequential):
+        return trunk(x), ()
+    maps = []
+    for part in trunk:
+        x = part(x)
+        if isinstance(part, nn.ReLU):
+            maps.append(x)
+    return x, tuple(maps[1:])
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
