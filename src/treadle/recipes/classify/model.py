@@ -30,7 +30,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.net = net
         self.flip, self.crop, self.cutout = settings.flip, settings.crop or 0, settings.cutout
-        self._padding = "reflect" if settings.model == "deep" else "constant"
+        self.padding = "reflect" if settings.model == "deep" else "constant"
         self.register_buffer("mean", torch.zeros(shape[0]))
         self.register_buffer("std", torch.ones(shape[0]))
 
@@ -45,7 +45,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor, scale: float = 1.0) -> Tensor:
         """In training, the images are augmented, and then resized by `scale`."""
         if self.training:
-            x = vision.normalise(vision.crop(images, self.crop, self._padding), self.mean, self.std)
+            x = vision.normalise(vision.crop(images, self.crop, self.padding), self.mean, self.std)
             x = vision.cutout(x, self.cutout)
             return self.net(
                 x if scale == 1 else F.interpolate(x, [round(scale * s) for s in x.shape[2:]], mode="bilinear")
