@@ -21,6 +21,13 @@ def halves(core):
     return core
 
 
+def test_a_new_residual_cells_state_stays_bounded_over_a_long_text():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        outputs, _ = Core(Layout([32], [4], ()), 8, "residual")(torch.randn(1000, 8, 2))
+    assert outputs.abs().max() < 5
+
+
 def column(*values):
     return torch.tensor(values, dtype=torch.float64).view(-1, 1, 1)
 

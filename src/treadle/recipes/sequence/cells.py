@@ -43,6 +43,10 @@ class Cell:
     def __init__(self, maps: Sequence[Affine], activation: Activation) -> None:
         self.maps, self.phi, self.phi_back = maps, *activation
 
+    @staticmethod
+    def initialize(*weights: Tensor) -> None:
+        """Change the maps' random first weights, where those do not suit the cell."""
+
     def step(self, state: Tensors, inputs: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
         """The new state, and what `back` needs."""
         raise NotImplementedError
@@ -117,6 +121,14 @@ class Residual(Cell):
     """(i, g) = A(h, x);  h' = h + σ(i) A(φ(g))"""
 
     MAPS = (Map((0, 0)), Map((0,), reads_inputs=False))
+
+    @staticmethod
+    def initialize(*weights: Tensor) -> None:
+        """To h' = h - σ(i) φ(h + A(x)), which decays. With random weights, a carried state grows without bound."""
+        gates, change = weights
+        width = len(change)
+        gates[width:, :width] = torch.eye(width)
+        change.copy_(-torch.eye(width))
 
     def step(self, state: Tensors, inputs: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
         (h,) = state

@@ -45,6 +45,7 @@ class Core(nn.Module):
                 linear(width * map.has_own_argument + read * map.reads_inputs, width * len(map.offsets))
                 for map in self.cell.MAPS
             ]
+            self.cell.initialize(*(map.weight.detach() for map in maps))
             if layout.restarts(index):
                 maps.append(linear(layout.widths[index + 1], width * self.cell.STATES))
             layers.append(nn.ModuleList(maps))

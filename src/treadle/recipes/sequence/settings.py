@@ -95,7 +95,7 @@ class Train(Training):
     optimizer: Literal["soap", "adamw"] = "soap"
     """SOAP is AdamW in the eigenbasis of each matrix's inputs, and needs fewer steps. AdamW wants half its rate."""
     rate: float = 0.018
-    """The peak learning rate."""
+    """The peak learning rate. Under SOAP, a residual cell's matrices take an eighth of it."""
     beta2: float = 0.97
     """Decay of the optimizer's second moment."""
     weight_decay: float = 0.13

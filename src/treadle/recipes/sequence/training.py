@@ -127,10 +127,14 @@ def scored_data(settings: Train, examples: list[np.ndarray], name: str, limit: i
 
 
 def make_optimizer(settings: Train, model: Model) -> torch.optim.Optimizer:
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
+    if (settings.cell, settings.optimizer) == ("residual", "soap"):  # at the full rate, its state soon stops decaying
+        own = {p for p in model.core.parameters() if p.ndim > 1}
+        groups.append(groups[0] | {"params": [p for p in groups[0]["params"] if p in own], "lr": settings.rate / 8})
+        groups[0]["params"] = [p for p in groups[0]["params"] if p not in own]
     kind = Soap if settings.optimizer == "soap" else partial(torch.optim.AdamW, fused=True)
     return kind(groups, lr=settings.rate, betas=(0.9, settings.beta2))
 
