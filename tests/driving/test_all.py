@@ -16,6 +16,8 @@ from driving.recorded import refusal
 
 import treadle
 from treadle.cli import main
+from treadle.cli.commands import recipe_settings
+from treadle.cli.config import read_config
 
 pytest.importorskip("highway_env")
 
@@ -124,15 +126,17 @@ def test_a_finished_run_does_nothing_again_and_refuses_changes(whole, monkeypatc
     assert scores(whole) == before and treadle.open(whole).status == "finished"
 
 
-def test_a_run_that_was_stored_before_the_defaults_left_the_paper_keeps_its_method(monkeypatch):
+@pytest.mark.parametrize("how", ["resume", "the same command"])
+def test_a_run_that_was_stored_before_the_defaults_left_the_paper_keeps_its_method(monkeypatch, how):
     later = ("lapses", "random_looks", "random_speeds", "traffic", "every", "rows", "map_weight", "withhold")
     saved = Pipeline.saved
     flags = ALL.replace("straight mimic untaught baseline", "baseline").replace("--episodes 2", "--episodes 1").split()
     with monkeypatch.context() as patch:
         patch.setattr(Pipeline, "saved", lambda self: {k: v for k, v in saved(self).items() if k not in later})
         patch.setattr(stages.collecting, "collect", lambda *arguments: Path("absent").read_text())
-        assert main([*flags, "--run", "run"]) != 0
-    assert main(["resume", "run"]) == 0
+        assert main([*flags, "--run", "run", "--jitter", "0.5", "--split", "null"]) != 0
+    assert recipe_settings("driving all", {}).rows == 60 and read_config(Pipeline, Path("run"))["rows"] == 88
+    assert main(["resume", "run"] if how == "resume" else [*flags, "--run", "run"]) == 0
     recorded = json.loads(Path("run/data/metadata.json").read_text())["treadle"]
     assert (recorded["every"], recorded["lapses"], recorded["random_looks"], recorded["random_speeds"]) == (1, 0, 0, 0)
     assert treadle.open("run/stages/baseline").notes["settings"]["rows"] == 88

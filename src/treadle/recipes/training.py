@@ -215,7 +215,7 @@ def forked_settings(cls: type, *layers: Mapping[str, Any]) -> dict[str, Any]:
         return kept_defaults(cls, given)
     run = treadle.open(place)
     name, values = saved(run)
-    if strange := [key for key in values if key not in options(cls) and not is_section(cls, key)]:
+    if strange := _unknown(cls, values):
         raise treadle.UsageError(f"{place} is a run of treadle {name}, and this command has no {strange[0]}")
     return stored_settings(cls, run)
 
@@ -229,8 +229,12 @@ def kept_defaults(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     if not place:
         return {}
     run = treadle.open(place)
-    is_own = "settings" in run.notes and run.notes["settings"].keys() <= options(cls).keys()
+    is_own = "settings" in run.notes and not _unknown(cls, run.notes["settings"])
     return {name: value for name, value in stored_settings(cls, run).items() if name in names} if is_own else {}
+
+
+def _unknown(cls: type, values: Mapping[str, Any]) -> list[str]:
+    return [key for key in values if key not in options(cls) and not is_section(cls, key)]
 
 
 def stored_settings(cls: type, run: "Run") -> dict[str, Any]:

@@ -4,34 +4,31 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-import treadle
 from treadle import UsageError
 from treadle.recipes.driving.settings import OFF, Driving, Small, Split, Trunk, without
 from treadle.recipes.driving.sim.settings import DENSITIES, PLAIN_RECORDING, Collect, Density, Drive, Looks
-from treadle.recipes.settings import options
-from treadle.recipes.training import OF_ONE_CALL, SINKS, no_flag, saved
+from treadle.recipes.training import OF_ONE_CALL, SINKS, no_flag
 
 Model = Literal["expert", "straight", "teacher", "mimic", "untaught", "baseline"]
 HARMLESS = ("workers", "device", "compile", "channels_last", "plain", "log", "save", "save_at", "keep", "quiet", *SINKS)
-PAPER = PLAIN_RECORDING | OFF
-"""Where the defaults leave the paper's method. These also hold for a run that was stored without them."""
+ADDED = PLAIN_RECORDING | OFF
+"""Settings that the paper lacks, at the values that turn them off."""
+PAPER = ADDED | {
+    "episodes": 108,
+    "intention_trunk": "same",
+    "jitter": 0.5,
+    "split": None,
+    "embedding_weights": Driving().embedding_weights,
+}
 
 
 @dataclass(kw_only=True)
 class Pipeline(Small):
+    FORMER_DEFAULTS: ClassVar = PAPER | {"models": ["straight", "mimic", "baseline"]}
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
-        "paper": PAPER
-        | {
-            "episodes": 108,
-            "intention_trunk": "same",
-            "jitter": 0.5,
-            "teacher_steps": 1500,
-            "steps": 3000,
-            "split": None,
-            "embedding_weights": Driving().embedding_weights,
-        },
+        "paper": PAPER | {"teacher_steps": 1500, "steps": 3000},
         "large": {
             "models": ["expert", "teacher", "mimic", "untaught", "baseline"],
             "episodes": 2160,
@@ -138,15 +135,7 @@ class Pipeline(Small):
     def compared(self) -> dict[str, Any]:
         """What must stay the same for a run to continue."""
         compared = {name: value for name, value in self.saved().items() if name not in HARMLESS}
-        return without(compared, PAPER | {"micro_batch_size": None})  # as in a run that was stored without these
-
-    def as_stored(self) -> Self:
-        """The run in `run` may have been stored before some settings existed. Their defaults are not for it."""
-        if not (place := self.continued()):
-            return self
-        stored, known = saved(treadle.open(place))[1], options(Pipeline)
-        lacking = [name for name in PAPER if name not in stored and getattr(self, name) == known[name].default]
-        return dataclasses.replace(self, **{name: PAPER[name] for name in lacking})
+        return without(compared, ADDED | {"micro_batch_size": None})  # as in a run that was stored without these
 
     def collecting(self, folder: Path) -> Collect:
         names = (each.name for each in dataclasses.fields(Collect) if each.name != "out")

@@ -24,7 +24,6 @@ WAYS_ON = "Use --restart, or a new run folder. To keep recorded episodes, give t
 
 
 def run(settings: Pipeline) -> "treadle.Run":
-    settings = settings.as_stored()
     settled = dataclasses.replace(settings, data=settings.data or ".").settled()  # RUN/data does not exist yet
     settings = dataclasses.replace(settled, data=settings.data and settled.data)
     if (
