@@ -4,8 +4,6 @@ import dataclasses
 import json
 import math
 import shutil
-import struct
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from PIL import Image
 
 from treadle import UsageError, whole_file
 from treadle.recipes.driving.episodes import CAMERAS
@@ -118,7 +117,7 @@ class _Recorder:
             in_red = np.zeros_like(image)
             in_red[..., 0] = mask
             for kind, pixels in (("RGB", image), ("SemanticSeg", in_red)):
-                (self._folder / f"{name}{kind}_{self.frames:05d}.png").write_bytes(_png(pixels))
+                Image.fromarray(pixels).save(self._folder / f"{name}{kind}_{self.frames:05d}.png", compress_level=1)
         measurements = {
             **target._asdict(),
             **{f"{name}_noise": value for name, value in driven._asdict().items()},
@@ -133,20 +132,6 @@ class _Recorder:
         }
         (self._folder / f"measurements_{self.frames:05d}.json").write_bytes(_json(measurements))
         self.frames += 1
-
-
-def _png(pixels: np.ndarray) -> bytes:
-    """RGB with no filter. Pillow tries each filter on each row, which takes longer than drawing the frame."""
-    height, width, _ = pixels.shape
-    rows = np.zeros((height, 1 + 3 * width), np.uint8)
-    rows[:, 1:] = pixels.reshape(height, -1)
-    chunks = (
-        b"IHDR" + struct.pack(">2I5B", width, height, 8, 2, 0, 0, 0),
-        b"IDAT" + zlib.compress(rows.data, 1),
-        b"IEND",
-    )
-    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def _json(values: dict[str, Any]) -> bytes:
