@@ -279,16 +279,11 @@ def test_a_run_keeps_the_split_and_the_flips_that_an_earlier_release_gave_it():
     assert treadle.open("r").step == 4 and "--pretrained" in Path("r/log.txt").read_text()
 
 
-def test_a_run_keeps_the_model_that_an_earlier_release_chose_for_photos():
+def test_init_brings_the_model_that_its_weights_are_of():
     paint("data", size=(32, 32))
-    run_command(f"{SMALL} --data data --steps 2 --run new")
-    run_command(f"{SMALL} --data data --steps 2 --run r --model photo")
-    run_command(f"{SMALL} --data data --steps 4 --run r --allow schedule")
-    kept, new = treadle.open("r"), treadle.open("new")
-    assert (kept.step, kept.config["model"], kept.config["smoothing"]) == (4, "photo", 0.1)
-    assert (new.config["model"], new.config["smoothing"]) == ("deep", 0.2)
+    run_command(f"{SMALL} --data data --steps 1 --run r --model fast")
     run_command(f"{SMALL} --data data --steps 1 --run tuned --init r")
-    assert treadle.open("tuned").config["model"] == "photo"
+    assert treadle.open("tuned").config["model"] == "fast"
 
 
 def test_flips_follow_the_evidence_and_the_run_says_so(colours):

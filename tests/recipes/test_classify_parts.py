@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from treadle import vision
 from treadle.recipes.classify import Classify, linear, mirrors
 from treadle.recipes.classify.fast import Whitening
-from treadle.recipes.classify.methods import METHODS
 from treadle.recipes.classify.model import Classifier, new_net
 from treadle.recipes.classify.muon import Muon, orthogonalise
 from treadle.recipes.classify.sections import mistakes
@@ -34,7 +33,7 @@ def test_whitened_patches_are_uncorrelated():
     torch.testing.assert_close(features @ features.T / features.shape[1], torch.eye(len(features)), atol=0.05, rtol=0)
 
 
-@given(st.sampled_from(sorted(METHODS)), st.sampled_from([1, 3]), sides, sides, st.integers(1, 9))
+@given(st.sampled_from(["fast", "photo", "resnet20"]), st.sampled_from([1, 3]), sides, sides, st.integers(1, 9))
 def test_a_lone_image_of_any_shape_trains(name, channels, height, breadth, width):
     model = untrained((channels, height, breadth), 3, model=name, width=width, flip=False)
     assert model(torch.zeros(1, channels, height, breadth, dtype=torch.uint8)).shape == (1, 3)

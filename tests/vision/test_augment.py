@@ -28,13 +28,6 @@ def test_a_crop_is_a_window_of_the_padded_image(shape, padding, layout):
     assert all(offsets(*pair, padding) for pair in zip(images, crop(images, padding), strict=True))
 
 
-def test_a_reflected_crop_is_a_window_of_numpys_reflection():
-    images = noise((50, 3, 4, 5))
-    padded = np.pad(images.numpy(), [(0, 0), (0, 0), (3, 3), (3, 3)], "reflect")
-    for image, cropped in zip(padded, crop(images, 3, "reflect").numpy(), strict=True):
-        assert any((image[:, a : a + 4, b : b + 5] == cropped).all() for a, b in itertools.product(range(7), repeat=2))
-
-
 def test_one_batch_holds_every_offset_and_both_flips():
     torch.manual_seed(0)
     images = noise((200, 3, 4, 5))

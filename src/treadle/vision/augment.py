@@ -9,13 +9,13 @@ from torch import Tensor
 from treadle.vision.constants import constant
 
 
-def crop(images: Tensor, padding: int, mode: str = "constant") -> Tensor:
-    """Pad with zeros or by another `mode` of `F.pad`, and cut a random window of the first size."""
+def crop(images: Tensor, padding: int) -> Tensor:
+    """Pad with zeros, and cut a random window of the first size."""
     if not padding:
         return images
     count = len(images)
     top, left = torch.randint(2 * padding + 1, (2, count), device=images.device)
-    padded = F.pad(images, (padding,) * 4, mode).contiguous()
+    padded = F.pad(images, (padding,) * 4).contiguous()
     sample, channel, row, _ = padded.stride()
     # A window at every offset in memory, so that index_select copies whole rows. Indexing copies single elements.
     offsets = (count - 1) * sample + 2 * padding * (row + 1) + 1

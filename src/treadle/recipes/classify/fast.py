@@ -32,8 +32,7 @@ class Whitening(nn.Module):
         self.filters.copy_(torch.cat([filters, -filters]).view(self.filters.shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.conv2d(x.contiguous(memory_format=torch.channels_last), self.filters, padding=self.padding)
-        return x.relu_().contiguous(memory_format=torch.channels_last)  # one channel has no layout to pass on
+        return F.conv2d(x, self.filters, padding=self.padding).relu_().contiguous(memory_format=torch.channels_last)
 
 
 def _layer(inputs: int, outputs: int, pool: bool = False, stride: int = 1) -> nn.Sequential:
@@ -45,9 +44,9 @@ def _layer(inputs: int, outputs: int, pool: bool = False, stride: int = 1) -> nn
 
 
 class FastNet(nn.Module):
-    def __init__(self, shape: tuple[int, int, int], classes: int, width: int, model: str = "fast") -> None:
+    def __init__(self, shape: tuple[int, int, int], classes: int, width: int, photo: bool = False) -> None:
+        """`photo` suits larger images. Unpadded, 32 pixels end on maps of 3 and not 4, which saves a fifth."""
         super().__init__()
-        photo = model != "fast"  # unpadded, 32 pixels end on maps of 3 and not 4, which saves a fifth
         self.stem = Whitening(shape[0], padding=int(not photo))
         self.layers = nn.Sequential()
         channels, side = len(self.stem.filters), min(shape[1:]) + (-1 if photo else 1)
@@ -62,7 +61,7 @@ class FastNet(nn.Module):
                 pool = side >= LEAST_POOLED
                 self.layers.append(_layer(channels, outputs, pool))
                 side = side // 2 if pool else side
-            if stage or model == "deep":
+            if stage:
                 self.layers.append(_layer(outputs, outputs))
             channels = outputs
         self.head = nn.Linear(channels, classes, bias=False)

@@ -46,6 +46,5 @@ class Method:
 METHODS = {
     "fast": Method(partial(muon, others=150, momentum=0.8), 0.04, hold_then_fall),
     "photo": Method(partial(muon, others=120, momentum=0.7), 0.04, hold_then_fall, scales=((0.65, 0.75),)),
-    "deep": Method(partial(muon, others=120, momentum=0.7), 0.07, hold_then_fall, scales=((0.7, 0.75),)),
     "resnet20": Method(sgd, 0.2, one_cycle),
 }

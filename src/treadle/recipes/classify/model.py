@@ -17,7 +17,7 @@ def new_net(settings: Classify, shape: tuple[int, int, int], classes: int) -> nn
     if settings.model == "resnet20":
         return vision.ResNet20(shape[0], classes)
     assert settings.width
-    return FastNet(shape, classes, settings.width, settings.model)
+    return FastNet(shape, classes, settings.width, photo=settings.model == "photo")
 
 
 class Classifier(nn.Module):
@@ -30,7 +30,6 @@ class Classifier(nn.Module):
         super().__init__()
         self.net = net
         self.flip, self.crop, self.cutout = settings.flip, settings.crop or 0, settings.cutout
-        self.padding = "reflect" if settings.model == "deep" else "constant"
         self.register_buffer("mean", torch.zeros(shape[0]))
         self.register_buffer("std", torch.ones(shape[0]))
 
@@ -45,8 +44,7 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor, scale: float = 1.0) -> Tensor:
         """In training, the images are augmented, and then resized by `scale`."""
         if self.training:
-            x = vision.normalise(vision.crop(images, self.crop, self.padding), self.mean, self.std)
-            x = vision.cutout(x, self.cutout)
+            x = vision.cutout(vision.normalise(vision.crop(images, self.crop), self.mean, self.std), self.cutout)
             return self.net(
                 x if scale == 1 else F.interpolate(x, [round(scale * s) for s in x.shape[2:]], mode="bilinear")
             )

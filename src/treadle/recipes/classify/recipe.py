@@ -31,7 +31,7 @@ def _with_model_of_init(settings: Classify) -> Classify:
     """Weights fit the network that auto stood for when they were trained."""
     if settings.model == "auto" and (place := run_of_weights(settings.init)):
         match treadle.open(place).notes:
-            case {"recipe": "classify", "settings": {"model": "fast" | "photo" | "deep" as model}}:
+            case {"recipe": "classify", "settings": {"model": "fast" | "photo" as model}}:
                 return replace(settings, model=model)
     return settings
 

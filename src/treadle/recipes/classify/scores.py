@@ -13,9 +13,8 @@ LARGEST_BATCH = 256
 PIXELS_AT_ONCE = LARGEST_BATCH * 64 * 64
 
 
-def values(logits: Tensor, labels: Tensor, smoothing: float | None = None) -> dict[str, Tensor]:
-    loss = F.cross_entropy(logits, labels, label_smoothing=smoothing or 0.0)
-    return {"loss": loss, "accuracy": logits.argmax(1) == labels}
+def values(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
+    return {"loss": F.cross_entropy(logits, labels, label_smoothing=smoothing), "accuracy": logits.argmax(1) == labels}
 
 
 def score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:

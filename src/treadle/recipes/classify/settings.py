@@ -13,13 +13,12 @@ from treadle.recipes.training import Training, saved
 
 BACKBONE = "facebook/dinov2-small"
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "fast": {"epochs": 3, "batch_size": 256, "width": 32, "crop": 0, "smoothing": 0.1},
-    "photo": {"epochs": 20, "batch_size": 256, "width": 48, "crop": 2, "smoothing": 0.1},
-    "deep": {"epochs": 20, "batch_size": 256, "width": 48, "crop": 2, "smoothing": 0.2},
-    "resnet20": {"epochs": 3, "batch_size": 256, "width": 32, "crop": 0, "smoothing": 0.1},
-    "pretrained": {"epochs": 3, "batch_size": 32, "crop": 0, "smoothing": 0.1},
+    "fast": {"epochs": 3, "batch_size": 256, "width": 32, "crop": 0},
+    "photo": {"epochs": 20, "batch_size": 256, "width": 48, "crop": 2},
+    "resnet20": {"epochs": 3, "batch_size": 256, "width": 32, "crop": 0},
+    "pretrained": {"epochs": 3, "batch_size": 32, "crop": 0},
 }
-LEAST_STEPS = dict.fromkeys(DEFAULTS, 200) | {"pretrained": 50}
+LEAST_STEPS = {"fast": 200, "photo": 200, "resnet20": 200, "pretrained": 50}
 LEAST_PHOTO_SIDE = 32
 LEAST_SIDE = 5
 """Below this, ResNet-20 ends on one pixel, and a batch of one image has no variance to normalise by."""
@@ -42,14 +41,14 @@ class Classify(Training):
     fine_tune: bool | Literal["auto"] = field(default="auto", compare=False)
     """With --pretrained, train the backbone after the head. With auto, if --epochs or --steps is given, or if
     there are enough images and the head leaves enough errors."""
-    model: Literal["auto", "fast", "photo", "deep", "resnet20"] = "auto"
-    """The network to train from scratch. With auto, deep for images of 32 pixels a side or more, and else fast."""
+    model: Literal["auto", "fast", "photo", "resnet20"] = "auto"
+    """The network to train from scratch. With auto, photo for images of 32 pixels a side or more, and else fast."""
     width: int | None = None
-    """Channels in the first stage of fast, photo or deep. By default the model's own."""
+    """Channels in the first stage of fast or photo. By default the model's own."""
     rate: float | None = None
     """The peak learning rate. By default the model's own."""
-    smoothing: float | None = None
-    """Label smoothing. By default 0.1, or 0.2 for deep."""
+    smoothing: float = 0.1
+    """Label smoothing."""
     flip: bool | Literal["auto"] = "auto"
     """Train on mirror images too, and score each image with its mirror. With auto, from scratch only, and only if
     images are known or seen to keep their class in a mirror."""
@@ -113,7 +112,7 @@ class Classify(Training):
             raise treadle.UsageError(f"--crop and --cutout must be below the images' shorter side, {side}")
         model = self.model
         if model == "auto" and not self.pretrained:
-            model = "deep" if side >= LEAST_PHOTO_SIDE else "fast"
+            model = "photo" if side >= LEAST_PHOTO_SIDE else "fast"
         kind = "pretrained" if self.pretrained else model
         unset = {name: value for name, value in DEFAULTS[kind].items() if getattr(self, name) is None}
         epochs = unset.pop("epochs", None)

@@ -40,8 +40,7 @@ def train(settings: Shrink) -> "treadle.Run":
     model.flip, model.crop, model.cutout = False, 0, 0
 
     def loss(model: Classifier, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-        x = vision.crop(vision.flip(batch[0]) if flip else batch[0], crop, model.padding)
-        mean = 255 * model.mean.view(-1, 1, 1)
+        x, mean = vision.crop(vision.flip(batch[0]) if flip else batch[0], crop), 255 * model.mean.view(-1, 1, 1)
         return values(model(vision.cutout(x - mean, cutout) + mean if cutout else x), batch[1], trained.smoothing)
 
     def logits(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
