@@ -31,7 +31,7 @@ GOAL, RECIPE_STEPS, LONGER, ATTEMPTS = 2.2, 2044, 1.15, 2
 class Tuning:
     """The sizes and rates that were best for the recipe's LSTM under AdamW, with a narrower input, which is faster."""
 
-    steps: int = 7000
+    steps: int = 8050
     rows: int = 32
     length: int = 32
     embedding: int = 64
