@@ -126,7 +126,7 @@ def _frames(chosen: Sequence[Samples | None], settings: Driving, model: Driver) 
             "mimic: give both the same --trunk, --conv and --rows, or give --map-weight 0"
         )
     return [
-        Frames(each, settings, teacher and teacher.embeddings(each, settings.matches_maps)) if each else None
+        Frames(each, settings, teacher.embeddings(each, settings.matches_maps) if teacher else None) if each else None
         for each in chosen
     ]
 

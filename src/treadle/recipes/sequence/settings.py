@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 from treadle import UsageError
 from treadle.recipes.bounds import Bounded
@@ -138,7 +138,7 @@ class Train(Training):
 
     def with_kept_defaults(self) -> Self:
         """What a Python caller left out is filled in as on the command line."""
-        known, values = options(type(self)), vars(self)
+        known, values = options(cast(type, type(self))), vars(self)
         unset = {name for name in known.keys() - values["_given"] if values[name] == known[name].default}
         kept = kept_defaults(type(self), values) if unset else {}
         return replace(self, **{name: value for name, value in kept.items() if name in unset})
