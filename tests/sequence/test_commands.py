@@ -275,7 +275,8 @@ def test_audio_from_end_to_end(capsys, monkeypatch):
     assert np.corrcoef(sound[:2000], np.sin(np.arange(2000) * 2 / 3))[0, 1] > 0.99
 
 
-def test_a_run_whose_scores_are_never_finite_says_so():
+def test_a_run_whose_scores_are_never_finite_says_so(monkeypatch):
+    monkeypatch.setattr("treadle.recipes.sequence.cells.Residual.initialize", staticmethod(lambda *weights: None))
     unbounded = "--widths 8 8 --cell residual --activation elu --vskip --io-sizes 8 --batch-size 8 --precision fp32"
     unbounded += " --embedding null --io-activation elu --boundaries 32"
     assert main(["sequence", "train", *unbounded.split(), "--steps", "1", "--run", "run", "--quiet"]) == 0
