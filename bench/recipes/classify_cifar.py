@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--peer-steps", type=int, default=30)
     parser.add_argument("--peer-width", type=int, default=32)
-    parser.add_argument("--peer-epochs", type=int, default=14)
+    parser.add_argument("--peer-epochs", type=int, default=16)
     parser.add_argument("--peer-batch-size", type=int, default=256)
     parser.add_argument("--peer-rate", type=float, default=0.2)
     parser.add_argument("--peer-crop", type=int, default=4)
